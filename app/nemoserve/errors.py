@@ -1,0 +1,43 @@
+"""Errors that are shown to users, arranged by what the user can do about them."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class NemoserveError(Exception):
+    """Its text names the cause and the remedy, so it is shown without a traceback."""
+
+
+class ConfigError(NemoserveError):
+    """An option, a path or the serve config needs correcting."""
+
+
+class CheckpointError(NemoserveError):
+    """The checkpoint is damaged, incomplete or at odds with itself."""
+
+
+class UnsupportedError(NemoserveError):
+    """The checkpoint may be sound, but it cannot be served as the model that was trained."""
+
+
+class SourceUnavailableError(NemoserveError):
+    """A remote source did not answer. Trying again later may work."""
+
+
+class OutputError(NemoserveError):
+    """The result cannot be written where it was asked for."""
+
+
+class EngineStartError(NemoserveError):
+    """An engine could not start with this model, these options or this node."""
+
+
+class ReplicaLostError(NemoserveError):
+    """A replica or its engine went away in the middle of a request. Another replica may finish it."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append that offers the nearest known spelling, or nothing."""
+    spellings = {name.lower(): name for name in known}
+    nearest = get_close_matches(word.lower(), spellings, n=1)
+    return f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
