@@ -1,0 +1,126 @@
+"""Tar archives as trees: a plain one is read in place, and a gzipped one is inflated once."""
+
+import gzip
+import os
+import posixpath
+import shutil
+import tarfile
+import tempfile
+import weakref
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+from nemoserve.checkpoint.blobs import Blob, Tree, read_exactly
+from nemoserve.errors import CheckpointError, OutputError
+
+MAX_MEMBERS = 1_000_000
+_MAX_EXTENDED_HEADER_BYTES = 2**20
+_GZIP_MAGIC = b"\x1f\x8b"
+_COPY_BYTES = 2**20
+
+
+def is_archive(blob: Blob) -> bool:
+    head = blob.head(tarfile.BLOCKSIZE)
+    return head.startswith(_GZIP_MAGIC) or head[257:262] == b"ustar"
+
+
+def open_archive(blob: Blob, scratch: Path | None, needed: Callable[[str], bool]) -> Tree:
+    """List an archive. Of a gzipped one, the members that are `needed` go to a nameless file in `scratch`."""
+    blob.refuse_lfs_pointer()
+    try:
+        if blob.head(2) != _GZIP_MAGIC:
+            with tarfile.open(fileobj=blob.open(2**15), mode="r:", tarinfo=_Member) as archive:
+                return _members(archive, blob, lambda member, name: blob.part(member.offset_data, member.size, name))
+        spool = _Spool(scratch)
+        with (
+            gzip.GzipFile(fileobj=blob.open(_COPY_BYTES)) as inflated,
+            tarfile.open(fileobj=inflated, mode="r:", tarinfo=_Member) as archive,
+        ):
+            tree = _members(
+                archive,
+                blob,
+                lambda member, name: (
+                    spool.keep(archive, member, name) if needed(member.name) else Blob(name, member.size, _not_kept)
+                ),
+            )
+            while inflated.read(_COPY_BYTES):  # gzip checks its CRC at the very end.
+                pass
+            return tree
+    except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise CheckpointError(
+            f"{blob.name} is truncated, damaged or not a tar archive ({error}). Copy or download it again."
+        ) from None
+
+
+def _members(archive: tarfile.TarFile, blob: Blob, place: Callable[[tarfile.TarInfo, str], Blob]) -> Tree:
+    tree: Tree = {}
+    links: dict[str, str] = {}
+    for count, member in enumerate(archive):
+        if count >= MAX_MEMBERS:
+            raise CheckpointError(f"{blob.name} has over {MAX_MEMBERS:,} members. Archive the checkpoint alone.")
+        path = _confined(member.name, blob)
+        if member.issparse():
+            raise CheckpointError(f"{blob.name} holds {path} as a sparse file. Pack it again without `--sparse`.")
+        if member.isfile() and not posixpath.basename(path).startswith("._"):  # macOS adds `._` twins.
+            tree[path] = place(member, f"{path} in {blob.name}")
+        elif member.issym():
+            links[path] = _confined(posixpath.join(posixpath.dirname(path), member.linkname), blob)
+        elif member.islnk():
+            links[path] = _confined(member.linkname, blob)
+    return tree | {path: tree[target] for path, target in links.items() if target in tree}
+
+
+def _confined(name: str, blob: Blob) -> str:
+    path = posixpath.normpath(name)
+    if path.startswith("/") or path.split("/")[0] == "..":
+        raise CheckpointError(
+            f"{blob.name} has a member or link that leads outside the archive: {name!r}. "
+            "Pack it again with relative paths (`tar -h` stores the files that links point to)."
+        )
+    return path
+
+
+class _Member(tarfile.TarInfo):
+    """Stricter than `tarfile`, which takes a cut or garbled header for the end of the archive."""
+
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_Member":
+        try:
+            member = super().frombuf(buf, encoding, errors)
+        except tarfile.HeaderError as error:
+            if buf == bytes(tarfile.BLOCKSIZE):
+                raise
+            raise tarfile.ReadError(error) from None
+        if member.size < 0 or (not member.isfile() and member.size > _MAX_EXTENDED_HEADER_BYTES):
+            raise tarfile.ReadError(f"a header claims {member.size:,} bytes")
+        return member
+
+
+class _Spool:
+    """Seeking backwards in gzip starts it over, so members are inflated once into a file that has no name."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder or Path(tempfile.gettempdir())
+        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 (it lives as long as its blobs)
+        weakref.finalize(self, self._file.close)
+
+    def keep(self, archive: tarfile.TarFile, member: tarfile.TarInfo, name: str) -> Blob:
+        if member.size > (free := shutil.disk_usage(self._folder).free):
+            raise OutputError(
+                f"Not enough disk space in {self._folder} to inflate {name}: it needs {member.size:,} bytes, and "
+                f"{free:,} are free. Free some space, or gunzip the archive elsewhere."
+            )
+        start = self._file.seek(0, os.SEEK_END)
+        content = archive.extractfile(member)
+        assert content is not None
+        shutil.copyfileobj(content, self._file, _COPY_BYTES)
+        self._file.flush()
+        return Blob(name, member.size, self._read_at, start)
+
+    def _read_at(self, offset: int, buffer: memoryview) -> None:
+        read_exactly(self._file.fileno(), offset, buffer)
+
+
+def _not_kept(offset: int, buffer: memoryview) -> None:
+    raise CheckpointError("A file of weights in the archive is far too short. Copy or download the archive again.")

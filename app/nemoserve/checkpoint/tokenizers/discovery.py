@@ -1,0 +1,136 @@
+"""Find the tokenizer that a checkpoint was trained with: inside it, beside it, on the Hub, or where the user says."""
+
+import posixpath
+import re
+from typing import Any
+
+from nemoserve.checkpoint import hub
+from nemoserve.checkpoint.blobs import Blob, Tree, subtree
+from nemoserve.checkpoint.container import Container
+from nemoserve.checkpoint.locations import store_of
+from nemoserve.checkpoint.settings import Settings, count, flag, text, texts
+from nemoserve.checkpoint.tokenizers.byte_level import TIKTOKEN_PATTERNS, TIKTOKEN_ROLES, read_tiktoken
+from nemoserve.checkpoint.tokenizers.hugging_face import has_tokenizer, read_hugging_face
+from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
+from nemoserve.checkpoint.tokenizers.sentence_piece import read_sentencepiece
+from nemoserve.checkpoint.weights.pickles import malformed
+from nemoserve.errors import ConfigError, NemoserveError, SourceUnavailableError, UnsupportedError
+
+_REMEDY = "Give its folder, file or Hub id by `--tokenizer` (in the serve config, `tokenizer`)."
+# NeMo's wrapper adds the tokens that a vocabulary lacks in this order, which decides their ids.
+_WRAPPER_ROLES = ("unk_token", "mask_token", "pad_token", "sep_token", "eos_token", "bos_token", "cls_token")
+_BUILT_IN_GPT2 = "openai-community/gpt2"
+
+
+def tokenizer_files(location: str) -> Tree | Blob:
+    """The files that a `--tokenizer` names."""
+    if where := hub.parse_hub_path(location):
+        location = str(hub.fetch(where, hub.tokenizer_files))
+    store, path = store_of(location)
+    if blob := store.file(path):
+        if posixpath.basename(path) not in ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"):
+            return blob
+        path = posixpath.dirname(path)
+    if not (folder := store.tree(path, 1)):
+        raise store.missing(path)
+    if not has_tokenizer(folder):
+        raise ConfigError(
+            f"{location} has no tokenizer.json, tokenizer.model, or vocab.json with merges.txt. {_REMEDY}"
+        )
+    return {name: folder[name] for name in hub.tokenizer_files(list(folder))}
+
+
+def find_tokenizer(container: Container, settings: Settings, supplied: Tree | Blob | None) -> Tokenizer:
+    with malformed(f"The tokenizer of {container.name}" if supplied is None else "The tokenizer given"):
+        if supplied is None:
+            supplied = _recorded_files(container, settings)
+        if not isinstance(supplied, Blob):
+            tokenizer = read_hugging_face(supplied)
+            _add_wrapper_tokens(tokenizer, settings)
+        elif supplied.head(64).lstrip(b"\xef\xbb\xbf \r\n\t").startswith(b"["):
+            tokenizer = _tiktoken(supplied, settings)
+        else:
+            tokenizer = _sentencepiece(supplied, settings)
+        if generation_config := container.files.get("context/artifacts/generation_config.json"):
+            tokenizer.generation_config |= generation_config.json()
+        # NeMo's SentencePiece wrapper has a mapping in a syntax of its own under this key.
+        if isinstance(template := settings.peek("tokenizer.chat_template")[1], str):
+            tokenizer.chat_template = template
+        return tokenizer
+
+
+def _recorded_files(container: Container, settings: Settings) -> Tree | Blob:
+    def recorded(*names: str) -> str:
+        return settings.get(text, *(f"tokenizer.{name}" for name in names), default=None) or ""
+
+    def file(reference: str) -> Blob:
+        # A recorded path is one on the training machine, so only its last part means anything here.
+        name = posixpath.basename(reference.removeprefix("nemo:"))
+        inside = [f"context/{reference}", name, *(f"{folder}/{name}" for folder in ("context", "tokenizer"))]
+        nearby = [container.beside.get(spelling) for spelling in (name, re.sub(r"^[0-9a-f]{32}_", "", name))]
+        if blob := next(filter(None, [*map(container.files.get, inside), *nearby]), None):
+            return blob
+        raise ConfigError(f"The checkpoint names the tokenizer file {reference!r} but does not hold it. {_REMEDY}")
+
+    kind = recorded("library", "tokenizer_type", "_target_").lower()
+    if "sentencepiece" in kind or "tiktoken" in kind or kind == "llama2tokenizer":
+        names = ("model", "model_path", "tokenizer_model", "vocab_file")
+        return file(recorded(*(reversed(names) if "tiktoken" in kind else names)))
+    if not re.search("huggingface|megatron|gpt2|autotokenizer", kind):
+        raise UnsupportedError(f"The checkpoint's tokenizer ({kind or 'none is recorded'}) is not supported. {_REMEDY}")
+    name = recorded("type", "pretrained_model_name", "tokenizer_model")
+    for path in (f"context/{name}", "context/nemo_tokenizer", "tokenizer"):
+        if has_tokenizer(folder := subtree(container.files, path)):
+            return folder
+    if (vocabulary := recorded("vocab_file")) and (merges := recorded("merge_file", "merges_file")):
+        return {"vocab.json": file(vocabulary), "merges.txt": file(merges)}
+    if has_tokenizer(container.beside):
+        return container.beside
+    name = _BUILT_IN_GPT2 if re.fullmatch(r"gpt2|GPT2BPETokenizer|megatron-gpt-345m", name) else name
+    problem = f"The checkpoint only names its tokenizer, {name!r}"
+    if not hub.parse_hub_path(name):
+        raise ConfigError(f"{problem}, which is not a Hub id. {_REMEDY}")
+    try:
+        return tokenizer_files(name)
+    except NemoserveError as error:
+        kind_of_error = SourceUnavailableError if isinstance(error, SourceUnavailableError) else ConfigError
+        raise kind_of_error(f"{problem}. {_REMEDY} {error}") from None
+
+
+def _add_wrapper_tokens(tokenizer: Tokenizer, settings: Settings) -> None:
+    for role in _WRAPPER_ROLES:
+        names = f"tokenizer.{role}", f"tokenizer.special_tokens.{role}"
+        if token := settings.get(text, *names, default=None):
+            tokenizer.set_role(role, token)
+    names = "tokenizer.additional_special_tokens", "tokenizer.special_tokens.additional_special_tokens"
+    for token in settings.get(texts, *names, default=None) or []:
+        tokenizer.add_token(token)
+
+
+def _sentencepiece(file: Blob, settings: Settings) -> Tokenizer:
+    def by_role(value: Any) -> dict[str, str]:
+        return dict(zip(value, texts(list(value.values()) if isinstance(value, dict) else value), strict=True))
+
+    tokenizer = read_sentencepiece(file)
+    special_tokens = settings.get(by_role, "tokenizer.special_tokens", default=None)
+    legacy_names = "tokenizer.sentencepiece_legacy", "tokenizer.legacy", "tokenizer.legacy_tokenizer"
+    if special_tokens and settings.get(flag, *legacy_names, default=settings.dialect == "NeMo 1"):
+        tokenizer.parses_special_tokens = True
+        for role, token in special_tokens.items():
+            tokenizer.add_token(token)
+            if role in _WRAPPER_ROLES:
+                tokenizer.set_role(role, token)
+    return tokenizer
+
+
+def _tiktoken(file: Blob, settings: Settings) -> Tokenizer:
+    pattern = settings.get(text, "tokenizer.pattern", "tokenizer.tiktoken_pattern", default="v2")
+    reserved_names = "tokenizer.num_special_tokens", "tokenizer.tiktoken_num_special_tokens"
+    named_names = "tokenizer.special_tokens", "tokenizer.tiktoken_special_tokens"
+    return read_tiktoken(
+        file,
+        TIKTOKEN_PATTERNS.get(pattern, pattern),
+        size=settings.get(count, "tokenizer.vocab_size", default=2**17),
+        reserved=settings.get(count, *reserved_names, default=1000),
+        named=settings.get(texts, *named_names, default=list(TIKTOKEN_ROLES.values())),
+    )
