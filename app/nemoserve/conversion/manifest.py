@@ -1,0 +1,51 @@
+"""`nemoserve.json`: what a conversion decided, and what became of every source tensor."""
+
+from collections import defaultdict
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+from nemoserve.checkpoint.blobs import local_blob
+from nemoserve.conversion.planning import Plan
+from nemoserve.errors import OutputError
+
+MANIFEST_FILE = "nemoserve.json"
+FORMAT_VERSION = 1
+
+
+def build_manifest(plan: Plan, tensor_digests: dict[str, str]) -> dict[str, Any]:
+    """It holds no path and no time, so that the same input gives the same bytes."""
+    mapped: dict[str, list[str]] = defaultdict(list)
+    for target in plan.weights.targets:
+        mapped[target.source.key].append(target.name)
+    fates = {key: {"dropped": why} for key, why in plan.weights.dropped.items()} | {
+        key: {"mapped": names} for key, names in mapped.items()
+    }
+    return {
+        "format_version": FORMAT_VERSION,
+        "family": plan.family.name,
+        "source": {"dialect": plan.settings.dialect, "weights": plan.weight_format, "tokenizer": plan.tokenizer.kind},
+        "options": plan.options.record(),
+        "choices": {name: asdict(choice) for name, choice in sorted(plan.settings.choices.items())},
+        "source_tensors": dict(sorted(fates.items())),
+        "tensors": {
+            target.name: {"dtype": target.dtype, "shape": list(target.shape), "blake3": tensor_digests.get(target.name)}
+            for target in plan.weights.targets
+        },
+        "files": {name: {"blake3": blake3(content).hexdigest()} for name, content in plan.documents.items()},
+    }
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    if not (folder / MANIFEST_FILE).is_file():
+        return None
+    manifest = local_blob(str(folder / MANIFEST_FILE)).json()
+    version = manifest.get("format_version") if isinstance(manifest, dict) else None
+    if version != FORMAT_VERSION:
+        raise OutputError(
+            f"{folder / MANIFEST_FILE} has the format version {version}, and this release reads {FORMAT_VERSION}. "
+            "Upgrade nemoserve, or convert again into a new folder."
+        )
+    return dict(manifest)

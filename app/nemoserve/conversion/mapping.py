@@ -1,0 +1,105 @@
+"""Apply a family's table: every target is filled once, and every source tensor is claimed or dropped with a reason."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from nemoserve.checkpoint.architecture import Architecture
+from nemoserve.checkpoint.weights.inventory import Inventory
+from nemoserve.checkpoint.weights.tensors import ITEM_SIZES, Shape, Tensor
+from nemoserve.conversion.families import Family
+from nemoserve.conversion.rules import Module
+from nemoserve.errors import CheckpointError, UnsupportedError
+
+_EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+
+
+@dataclass(frozen=True)
+class Target:
+    """A tensor of the output: the source's elements, plus `shift`, as `dtype`."""
+
+    name: str
+    source: Tensor
+    dtype: str
+    shift: float = 0.0
+
+    @property
+    def shape(self) -> Shape:
+        return self.source.shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+
+@dataclass
+class MappedWeights:
+    targets: list[Target] = field(default_factory=list)
+    dropped: dict[str, str] = field(default_factory=dict)
+    must_be_equal: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # A dropped copy, and its original.
+
+
+def embedding_rows(inventory: Inventory) -> int:
+    return _take(dict(inventory.tensors), _EMBEDDING).shape[0]
+
+
+def map_weights(
+    inventory: Inventory, model: Architecture, family: Family, vocabulary: int, dtype: str | None
+) -> MappedWeights:
+    unclaimed = dict(inventory.tensors)
+    mapped = MappedWeights(dropped=dict(inventory.dropped))
+
+    def vocabulary_matrix(name: str) -> Tensor:
+        # Padding rows are not zero, so they could be sampled.
+        return _take(unclaimed, name, (embedding_rows(inventory), model.hidden_size)).rows(0, vocabulary)
+
+    embedding = vocabulary_matrix(_EMBEDDING)
+    mapped.targets.append(Target("model.embed_tokens.weight", embedding, dtype or embedding.dtype))
+    for module, place in _placed_modules(family, model):
+        for part in ("weight", "bias") if module.has_bias(model) else ("weight",):
+            shape = module.shape(model) if part == "weight" else module.shape(model)[:1]
+            tensor = _take(unclaimed, f"{module.source.format(**place)}.{part}", shape)
+            shift = model.zero_centered_gain - family.zero_centered_gain if module.is_norm and part == "weight" else 0
+            for name, piece in zip(module.targets, module.split(tensor, model), strict=True):
+                # A shifted gain is seldom exact in 16 bits.
+                written = "float32" if shift else dtype or tensor.dtype
+                mapped.targets.append(Target(f"{name.format(**place)}.{part}", piece, written, shift))
+    if not model.tied:
+        output = vocabulary_matrix(_OUTPUT)
+        mapped.targets.append(Target("lm_head.weight", output, dtype or output.dtype))
+    elif _OUTPUT in unclaimed:
+        output = vocabulary_matrix(_OUTPUT)
+        mapped.must_be_equal.append((output, embedding))
+        mapped.dropped[output.key] = "a copy of the tied embedding"
+    if unclaimed:
+        keys = sorted({tensor.key for tensor in unclaimed.values()})
+        raise UnsupportedError(
+            f"No rule of the {family.name} family claims {', '.join(keys[:5])}{', ...' if len(keys) > 5 else ''} "
+            f"(first as {next(iter(unclaimed))}), and leaving weights out would change the model. "
+            "If the training config is wrong, correct it with `--set`; otherwise this architecture is not supported."
+        )
+    return mapped
+
+
+def _placed_modules(family: Family, model: Architecture) -> Iterator[tuple[Module, dict[str, int]]]:
+    for layer in range(model.layers):
+        for module in family.modules:
+            if "{n}" in module.source:
+                for expert in range(model.experts if "{e}" in module.source else 1):
+                    yield module, {"n": layer, "e": expert}
+    yield from ((module, {}) for module in family.modules if "{n}" not in module.source)
+
+
+def _take(unclaimed: dict[str, Tensor], name: str, shape: Shape | None = None) -> Tensor:
+    if name not in unclaimed:
+        raise CheckpointError(
+            f"The tensor {name} is missing, though the training config calls for it. "
+            "Copy the whole checkpoint again, or correct the config with `--set`."
+        )
+    tensor = unclaimed.pop(name)
+    if shape is not None and tensor.shape != shape:
+        raise CheckpointError(
+            f"{tensor.key} has the shape {list(tensor.shape)}, but the training config calls for {list(shape)}. "
+            "Check that no shard is missing and that the config is this checkpoint's, or correct it with `--set`."
+        )
+    return tensor

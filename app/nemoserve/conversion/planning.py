@@ -1,0 +1,171 @@
+"""Decide everything about a conversion without reading a weight. What can be refused is refused here."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from nemoserve.checkpoint.architecture import Architecture, read_architecture, refuse_other_models
+from nemoserve.checkpoint.blobs import Blob, Tree
+from nemoserve.checkpoint.container import config_text, open_container
+from nemoserve.checkpoint.locations import Located, store_of
+from nemoserve.checkpoint.prompts import PromptFormat, read_prompt_format
+from nemoserve.checkpoint.settings import Settings, count
+from nemoserve.checkpoint.tokenizers.discovery import find_tokenizer, tokenizer_files
+from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
+from nemoserve.checkpoint.weights.per_rank import RankLayout
+from nemoserve.conversion import documents
+from nemoserve.conversion.families import Family, choose_family, named_family
+from nemoserve.conversion.mapping import MappedWeights, embedding_rows, map_weights
+from nemoserve.errors import CheckpointError, ConfigError, UnsupportedError, did_you_mean
+
+_DTYPES = {
+    "auto": None,
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("float16", "fp16", "half"), "float16"),
+    **dict.fromkeys(("float32", "fp32", "float"), "float32"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that shapes the output besides the checkpoint."""
+
+    dtype: str | None = None
+    model_type: str | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    training_config: str | None = None  # The text itself.
+    tokenizer: Tree | Blob | None = None
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "dtype": self.dtype,
+            "model_type": self.model_type,
+            "overrides": dict(sorted(self.overrides.items())),
+            "training_config": self.training_config,
+            "tokenizer_supplied": self.tokenizer is not None,
+        }
+
+
+def resolve_options(
+    *,
+    dtype: str | None = None,
+    model_type: str | None = None,
+    tokenizer: str | Path | None = None,
+    training_config: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Options:
+    """Check the options as a user gives them, and find the files that they name."""
+    dtype = str(dtype or "auto").lower().removeprefix("torch.")
+    if dtype not in _DTYPES:
+        raise ConfigError(
+            f"The dtype {dtype!r} is not auto, bfloat16, float16 or float32.{did_you_mean(dtype, _DTYPES)}"
+        )
+    text = None
+    if training_config is not None:
+        store, path = store_of(str(training_config))
+        if not (blob := store.file(path)):
+            raise store.missing(path)
+        text = config_text(blob)
+    return Options(
+        dtype=_DTYPES[dtype],
+        model_type=named_family(model_type).name if model_type else None,
+        overrides=dict(overrides or {}),
+        training_config=text,
+        tokenizer=None if tokenizer is None else tokenizer_files(str(tokenizer)),
+    )
+
+
+@dataclass(frozen=True)
+class Plan:
+    options: Options
+    settings: Settings
+    weight_format: str
+    remote: bool
+    model: Architecture
+    family: Family
+    tokenizer: Tokenizer
+    prompt: PromptFormat
+    weights: MappedWeights
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(target.nbytes for target in self.weights.targets)
+
+    @property
+    def dtype(self) -> str:
+        sizes: Counter[str] = Counter()
+        for target in self.weights.targets:
+            sizes[target.dtype] += target.nbytes
+        return sizes.most_common(1)[0][0]
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return documents.model_config(self.model, self.family, self.tokenizer, self.dtype)
+
+    @cached_property
+    def documents(self) -> dict[str, bytes]:
+        return {
+            "config.json": documents.to_json(self.config),
+            "generation_config.json": documents.to_json(documents.generation_config(self.tokenizer, self.prompt)),
+            **documents.tokenizer_documents(self.tokenizer, self.prompt, self.family),
+        }
+
+
+def make_plan(located: Located, options: Options, scratch: Path | None = None, *, for_listing: bool = False) -> Plan:
+    container = open_container(located, scratch, for_listing=for_listing)
+    if options.training_config is None:
+        settings = Settings(*container.training_config(), options.overrides)
+    else:
+        settings = Settings(options.training_config, "The training config given", options.overrides)
+    refuse_other_models(settings)
+    model = read_architecture(settings)
+    family = choose_family(model, settings, options.model_type)
+    inventory = container.weights(RankLayout(model.layers, model.gated))
+    if inventory.tensors and all("adapter" in name for name in inventory.tensors):
+        raise UnsupportedError(
+            f"{container.name} is an adapter, not a whole model, and adapters are not supported. "
+            "Merge it into its base with NeMo first."
+        )
+    tokenizer = find_tokenizer(container, settings, options.tokenizer)
+    _check_vocabulary(tokenizer, embedding_rows(inventory), settings)
+    prompt = _settle_prompt_format(settings, tokenizer, family)
+    settings.choose("trained in FP8", bool(settings.peek("fp8")[1]), "recorded")
+    settings.refuse_unused_overrides()
+    weights = map_weights(inventory, model, family, tokenizer.size, options.dtype)
+    remote = any(blob.remote for blob in container.files.values())
+    return Plan(options, settings, inventory.format, remote, model, family, tokenizer, prompt, weights)
+
+
+def _check_vocabulary(tokenizer: Tokenizer, rows: int, settings: Settings) -> None:
+    multiple = settings.get(count, "make_vocab_size_divisible_by", default=128)
+    # Megatron pads to that multiple for each rank, and published models round up a little further.
+    most_padding = max(multiple * settings.get(count, "tensor_model_parallel_size", default=1), 1024, rows // 20)
+    if not 0 <= rows - tokenizer.size <= most_padding:
+        raise CheckpointError(
+            f"The tokenizer has {tokenizer.size:,} tokens, but the embedding has {rows:,} rows, so the model was not "
+            "trained with it or a shard is missing. Give the right one by `--tokenizer`."
+        )
+    settings.choose("vocabulary", tokenizer.size, f"the tokenizer's; {rows - tokenizer.size} padding rows are cut")
+
+
+def _settle_prompt_format(settings: Settings, tokenizer: Tokenizer, family: Family) -> PromptFormat:
+    recorded = read_prompt_format(settings)
+    has_bos = "bos_token" in tokenizer.roles
+    if recorded.add_bos and not has_bos:
+        raise CheckpointError(
+            "add_bos is true, but the tokenizer has no BOS token. Correct it with `--set add_bos=false`."
+        )
+    if recorded.add_bos is not None:
+        add_bos, origin = recorded.add_bos, "the fine-tuning settings"
+    elif tokenizer.adds_bos is not None and family.name != "nemotron":  # Trained without, whatever its tokenizer does.
+        add_bos, origin = tokenizer.adds_bos and has_bos, "the tokenizer's habit"
+    else:
+        add_bos, origin = family.adds_bos and has_bos, "the family's habit"
+    settings.choose("prompts start with BOS", add_bos, origin)
+    template = recorded.chat_template or tokenizer.chat_template
+    origin = "the fine-tuning settings" if recorded.chat_template else "the tokenizer"
+    settings.choose("chat template", template is not None, origin)
+    return replace(recorded, chat_template=template, add_bos=add_bos)

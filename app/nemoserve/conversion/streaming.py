@@ -1,0 +1,67 @@
+"""The bytes of the output tensors, in order, a slice at a time, with the next slices already being read."""
+
+import math
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from nemoserve.checkpoint.weights.tensors import ITEM_SIZES
+from nemoserve.conversion.mapping import Target
+from nemoserve.conversion.planning import Plan
+from nemoserve.errors import CheckpointError, UnsupportedError
+
+# Local slices stay in the processor's cache between read, hash and write. Remote ones must outweigh a round trip.
+_LOCAL_SLICE_BYTES, _LOCAL_READERS = 4 * 2**20, 2
+_REMOTE_SLICE_BYTES, _REMOTE_READERS = 8 * 2**20, 8
+
+Slices = Generator[tuple[Target, memoryview], None, None]
+
+
+def stream_weights(plan: Plan) -> Slices:
+    for copy, original in plan.weights.must_be_equal:
+        streams = (_stream([Target(tensor.key, tensor, "float32")], plan.remote) for tensor in (copy, original))
+        if any(left.tobytes() != right.tobytes() for (_, left), (_, right) in zip(*streams, strict=True)):
+            raise CheckpointError(
+                f"The training config ties the output layer to the embedding, but {copy.key} differs from it. "
+                "If they were not tied, use `--set share_embeddings_and_output_weights=false`."
+            )
+    yield from _stream(plan.weights.targets, plan.remote)
+
+
+def _stream(targets: Iterable[Target], remote: bool) -> Slices:
+    slice_bytes, readers = (_REMOTE_SLICE_BYTES, _REMOTE_READERS) if remote else (_LOCAL_SLICE_BYTES, _LOCAL_READERS)
+    ahead: deque[Future[tuple[Target, memoryview]]] = deque()
+    with ThreadPoolExecutor(readers) as pool:
+        for target in targets:
+            rows = target.shape[0]
+            step = max(1, slice_bytes // (math.prod(target.shape[1:]) * ITEM_SIZES[target.dtype]))
+            for start in range(0, rows, step):
+                ahead.append(pool.submit(_slice, target, start, min(start + step, rows)))
+                if len(ahead) > readers + 1:
+                    yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+def _slice(target: Target, start: int, stop: int) -> tuple[Target, memoryview]:
+    elements = target.source.rows(start, stop).read()
+    if target.shift or target.dtype != target.source.dtype:
+        values = elements.view(_number_type(target.source.dtype)).astype(np.float32)
+        if target.shift:
+            values += target.shift
+        with np.errstate(over="ignore"):
+            elements = values.astype(_number_type(target.dtype))
+        if target.dtype == "float16" and (np.isinf(elements) & np.isfinite(values)).any():
+            raise UnsupportedError(f"{target.source.key} has values too large for float16. Use bfloat16 or float32.")
+    return target, elements.reshape(-1).view(np.uint8).data
+
+
+def _number_type(dtype: str) -> Any:
+    if dtype != "bfloat16":
+        return np.dtype(dtype)
+    import ml_dtypes  # A second to import, which a plain copy does without.
+
+    return ml_dtypes.bfloat16
