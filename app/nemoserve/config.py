@@ -1,0 +1,199 @@
+"""The `args` of the two kinds of application in a serve config."""
+
+import os
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from nemoserve.errors import ConfigError, did_you_mean
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+Device = Literal["cuda", "cpu", "neuron"]
+Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
+PositiveCount = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
+Seconds = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, allow_inf_nan=False)]
+Text = Annotated[str, Field(min_length=1)]
+
+# Options of `vllm serve` that nemoserve sets itself, and what to do instead.
+_NOT_ENGINE_OPTIONS = {
+    "model": "use `checkpoint`",
+    "served_model_name": "clients send the application's `name`",
+    **dict.fromkeys(("host", "port", "uds", "api_key", "root_path"), "replicas open no port; see `http_options`"),
+    **dict.fromkeys(
+        ("distributed_executor_backend", "worker_extension_cls"), "nemoserve places and guards the workers"
+    ),
+    **dict.fromkeys(("data_parallel_size", "api_server_count", "nnodes"), "use `autoscaling` for more replicas"),
+    **{
+        key: f"write `{key}` beside `checkpoint`"
+        for key in "tensor_parallel_size pipeline_parallel_size dtype max_model_len quantization tokenizer".split()
+    },
+}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
+
+
+class Autoscaling(Section):
+    """Ray's `autoscaling_config`. What is left out gets the default in `nemoserve_ray.autoscaling`, or else Ray's."""
+
+    min_replicas: Count = 1
+    max_replicas: PositiveCount | None = None
+    initial_replicas: Count | None = None
+    target_ongoing_requests: Positive | None = None
+    upscale_delay_s: Seconds | None = None
+    downscale_delay_s: Seconds | None = None
+    downscale_to_zero_delay_s: Seconds | None = None
+    look_back_period_s: Positive | None = None
+    metrics_interval_s: Positive | None = None
+    upscaling_factor: Positive | None = None
+    downscaling_factor: Positive | None = None
+    smoothing_factor: Positive | None = None
+    upscale_smoothing_factor: Positive | None = None
+    downscale_smoothing_factor: Positive | None = None
+    aggregation_function: Annotated[Literal["mean", "max", "min"], BeforeValidator(_lower)] | None = None
+    policy: dict[str, Any] | None = None
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or max(1, self.min_replicas)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_replicas > self.most_replicas:
+            raise ValueError(
+                f"min_replicas ({self.min_replicas}) must not be above max_replicas ({self.most_replicas})"
+            )
+        if self.initial_replicas is not None and not self.min_replicas <= self.initial_replicas <= self.most_replicas:
+            raise ValueError("initial_replicas must lie between min_replicas and max_replicas")
+        return self
+
+
+class ModelArgs(Section):
+    checkpoint: Text
+    cache_dir: Text | None = None
+    model_type: Text | None = None
+    tokenizer: Text | None = None
+    training_config: Text | None = None
+    overrides: dict[str, Any] = {}
+
+    device: Annotated[Literal["auto", "cuda", "cpu", "neuron"], BeforeValidator(_lower)] = "auto"
+    accelerator_type: Text | None = None
+    tensor_parallel_size: PositiveCount = 1
+    pipeline_parallel_size: PositiveCount = 1
+    devices_per_node: PositiveCount | None = None
+    gpu_fraction: Annotated[Positive, Field(ge=0.01, le=1)] = 1.0
+    cpus_per_worker: PositiveCount = 1
+
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32", "half", "float"], BeforeValidator(_lower)] = (
+        "auto"
+    )
+    max_model_len: PositiveCount | None = None
+    quantization: Annotated[Literal["fp8"], BeforeValidator(_lower)] | None = None
+    engine: dict[str, Any] = {}
+
+    autoscaling: Autoscaling = Autoscaling()
+    max_queued_requests: Count = 256
+    max_wait_s: Positive = 900
+    max_retries: Annotated[Count, Field(le=10)] = 1
+    drain_timeout_s: Seconds = 600
+    hang_timeout_s: Positive = 300
+
+    @property
+    def workers(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @field_validator("engine")
+    @classmethod
+    def _engine_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        spelled = {key.lstrip("-").replace("-", "_"): value for key, value in options.items() if value is not None}
+        if reserved := sorted(spelled.keys() & _NOT_ENGINE_OPTIONS.keys()):
+            raise ValueError(f"{reserved[0]} cannot be set here: {_NOT_ENGINE_OPTIONS[reserved[0]]}")
+        # Placement and scaling go by these before vLLM sees them.
+        if type(seqs := spelled.get("max_num_seqs", 1)) is not int or seqs < 1:
+            raise ValueError("max_num_seqs must be a whole number above 0")
+        if type(share := spelled.get("gpu_memory_utilization", 1)) not in (int, float) or not 0 < share <= 1:
+            raise ValueError("gpu_memory_utilization must be a number above 0 and at most 1")
+        return spelled
+
+    @model_validator(mode="after")
+    def _whole_gpus_for_groups(self) -> Self:
+        if self.gpu_fraction < 1 and self.workers > 1:
+            raise ValueError("gpu_fraction is for a model with one worker; a parallel model takes whole GPUs")
+        return self
+
+
+class IngressArgs(Section):
+    """The ingress finds its models in Serve's status, so it has nothing to set."""
+
+
+S = TypeVar("S", bound=BaseModel)
+
+
+def parse(schema: type[S], values: Any, path: str = "args") -> S:
+    """Validate `values`, and report each mistake with its key's path and the nearest right spelling."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        problems = error.errors()
+        # A misspelt required key is one mistake, not two.
+        shown = [problem for problem in problems if problem["type"] == "extra_forbidden"] or problems
+        raise ConfigError("\n".join(_describe(schema, problem, path) for problem in shown)) from None
+
+
+def unknown_key(path: str, key: str, known: list[str]) -> str:
+    return (
+        f"{path}: unknown key.{did_you_mean(key, known) or ' The keys here are: ' + (', '.join(known) or 'none') + '.'}"
+    )
+
+
+def _describe(schema: type[BaseModel], problem: Mapping[str, Any], root: str) -> str:
+    place = problem["loc"]
+    path = "".join([root, *(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)]).lstrip(".")
+    if problem["type"] == "extra_forbidden":
+        return unknown_key(path, str(place[-1]), _keys_at(schema, place[:-1]))
+    if problem["type"] == "missing":
+        return f"{path}: this key is required."
+    cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must").rstrip(".")
+    if problem["type"] == "value_error" and isinstance(problem["input"], dict | list):
+        return f"{path or 'config'}: {cause}."
+    choices = problem["ctx"]["expected"].split("'")[1::2] if problem["type"] == "literal_error" else []
+    return f"{path}: {cause}, not {reprlib.repr(problem['input'])}.{did_you_mean(str(problem['input']), choices)}"
+
+
+def section_of(schema: type[BaseModel], key: str) -> type[BaseModel] | None:
+    """The schema of the mapping, or of the mappings in the list, under `key`."""
+    annotation = schema.model_fields[key].annotation if key in schema.model_fields else None
+    candidates = (annotation, *get_args(annotation))
+    return next((each for each in candidates if isinstance(each, type) and issubclass(each, BaseModel)), None)
+
+
+def _keys_at(schema: type[BaseModel], place: tuple[int | str, ...]) -> list[str]:
+    for part in place:
+        schema = section_of(schema, str(part)) or schema
+    return list(schema.model_fields)
+
+
+def cache_root(configured: str | None = None) -> Path:
+    return Path(configured or os.environ.get("NEMOSERVE_CACHE_DIR") or "~/.cache/nemoserve").expanduser().absolute()

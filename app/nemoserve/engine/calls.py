@@ -1,0 +1,33 @@
+"""What passes between the ingress and a replica: an HTTP request one way, and frames of its answer back."""
+
+from typing import NamedTuple
+
+
+class Resumption(NamedTuple):
+    """What a client has already been sent of a stream whose replica was lost."""
+
+    token_ids: list[int]
+    engine_identity: str
+    created: bytes  # The `"created":N` of its events.
+
+
+class Call(NamedTuple):
+    path: str
+    body: bytes
+    request_id: str
+    method: str = "POST"
+    resumption: Resumption | None = None
+
+
+class Head(NamedTuple):
+    status: int
+    content_type: bytes
+    engine_identity: str
+    not_resumable: str | None  # Why another replica could not continue this stream exactly.
+
+
+class Frame(NamedTuple):
+    head: Head | None  # In the first frame only.
+    body: bytes
+    token_ids: list[int]  # Exactly those that `body` accounts for.
+    last: bool

@@ -1,0 +1,68 @@
+"""A small process that outlives an engine's owner, to kill what the owner started and free its shared memory.
+
+An owner that is sent SIGKILL cleans nothing up, and a suspended engine would not notice that it had gone.
+"""
+
+import os
+import re
+import select
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+
+_ENGINE_SEGMENT = re.compile(r"/dev/shm/(psm_|nccl-|torch_|[^/]*cpushm)[^/]*")
+_LOOK_INTERVAL_S = 0.5
+
+
+class Janitor:
+    """Guards the calling process. It is told of that process's end by a pipe that only that process holds open."""
+
+    def __init__(self) -> None:
+        # -P keeps this folder off the import path, and running the file keeps the package's imports out.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", __file__, str(os.getpid())], stdin=subprocess.PIPE, bufsize=0
+        )
+
+    def settle(self) -> None:
+        """Start-up is over: the janitor takes a last look, and then sleeps."""
+        assert self._process.stdin
+        self._process.stdin.write(b"\n")
+
+
+def _segments(process: psutil.Process) -> set[str]:
+    with suppress(psutil.Error, OSError), open(f"/proc/{process.pid}/maps") as maps:
+        return {match[0] for line in maps if "/dev/shm/" in line and (match := _ENGINE_SEGMENT.search(line.rstrip()))}
+    return set()
+
+
+def _watch(owner: psutil.Process) -> None:
+    family = {owner}
+    segments: set[str] = set()
+
+    def look() -> None:
+        for process in [member for member in family if member.is_running()]:
+            with suppress(psutil.Error):
+                family.update(process.children(recursive=True))
+        segments.update(*(_segments(process) for process in family if process.is_running()))
+
+    while not select.select([sys.stdin], [], [], _LOOK_INTERVAL_S)[0]:
+        look()
+    look()
+    sys.stdin.buffer.read()
+    look()
+    for process in family - {owner}:
+        with suppress(psutil.Error):
+            process.kill()
+    for path in segments:
+        with suppress(OSError):
+            os.unlink(path)
+
+
+if __name__ == "__main__":
+    _owner = psutil.Process(int(sys.argv[1]))
+    # Ray kills a dead worker's children and process group, so the janitor leaves both.
+    os.setsid()
+    if not os.fork():
+        _watch(_owner)

@@ -1,0 +1,77 @@
+"""From a model's settings to the options and the environment of its vLLM engine."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nemoserve.config import Device, ModelArgs
+from nemoserve.engine.shapes import ModelShape
+
+GPU_MEMORY_SHARE = 0.9
+_CPU_KV_CACHE_BYTES = 2 * 2**30
+_CPU_BLOCK_TOKENS = 128
+_INTERNALS = "nemoserve.engine.vllm_internals"
+# No fewer than vLLM's own defaults for `max_num_seqs` would run at once.
+_DEFAULT_SEQUENCES = {"cuda": 1024, "cpu": 128, "neuron": 256}
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    folder: Path
+    options: dict[str, Any]  # Those of `vllm serve`.
+    environment: dict[str, str]  # Defaults: what a node sets itself wins.
+
+    @property
+    def identity(self) -> str:
+        """Equal for engines that compute the same function, so that one may finish another's stream."""
+        return " ".join(str(self.options.get(key)) for key in ("model", "dtype", "quantization", "hf_overrides"))
+
+
+def sequences_at_once(args: ModelArgs, device: Device) -> int:
+    return int(args.engine.get("max_num_seqs", _DEFAULT_SEQUENCES[device]))
+
+
+def engine_spec(args: ModelArgs, device: Device, folder: Path, shape: ModelShape, *, stage_bundles: bool) -> EngineSpec:
+    """`stage_bundles` says that the placement group has one bundle for each pipeline stage, not for each worker."""
+    defaults: dict[str, Any] = {}
+    environment = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    if device == "cuda":
+        defaults["gpu_memory_utilization"] = round(GPU_MEMORY_SHARE * args.gpu_fraction, 4)
+    if device == "cpu":
+        # Compiling needs a C++ compiler and stalls the first request; left alone, the KV cache takes most of the RAM.
+        defaults["enforce_eager"] = True
+        if "gpu_memory_utilization" not in args.engine:
+            defaults["kv_cache_memory_bytes"] = cpu_kv_cache_bytes(args, shape)
+        if args.engine.get("enforce_eager", True):
+            environment["TORCH_COMPILE_DISABLE"] = "1"
+        environment |= {
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Else the engine core spins on one core and its worker on another.
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # Else every replica of a node binds to the same cores.
+        }
+    fixed = {
+        "model": str(folder),
+        "dtype": args.dtype,
+        "max_model_len": args.max_model_len,
+        "quantization": args.quantization,
+        "tensor_parallel_size": args.tensor_parallel_size,
+        "pipeline_parallel_size": args.pipeline_parallel_size,
+        "distributed_executor_backend": _executor(args, device, stage_bundles),
+        "worker_extension_cls": f"{_INTERNALS}.worker.WorkerExtension",
+    }
+    options = defaults | args.engine | fixed
+    return EngineSpec(folder, {key: value for key, value in options.items() if value is not None}, environment)
+
+
+def cpu_kv_cache_bytes(args: ModelArgs, shape: ModelShape) -> int:
+    """Room for a full batch if that is little, and always for one sequence of the greatest length."""
+    sequence = shape.worker_kv_bytes_per_token(args) * (shape.served_length(args) + 2 * _CPU_BLOCK_TOKENS)
+    batch = sequence * sequences_at_once(args, "cpu")
+    return max(sequence, min(batch, _CPU_KV_CACHE_BYTES)) or _CPU_KV_CACHE_BYTES
+
+
+def _executor(args: ModelArgs, device: Device, stage_bundles: bool) -> str:
+    if args.workers == 1:
+        return "uni"
+    if device == "neuron":
+        return "mp"
+    return "ray" if device == "cuda" and not stage_bundles else f"{_INTERNALS}.ray_executor.BundleExecutor"

@@ -1,0 +1,109 @@
+"""A model's sizes as its `config.json` gives them, and whether they suit the way it is to be served."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nemoserve.config import Device, ModelArgs
+from nemoserve.errors import CheckpointError, ConfigError
+
+_BYTES = {"float32": 4, "float": 4}
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """A size is 0 where a Hugging Face config spells it in a way of its own. vLLM then has the only word on it."""
+
+    layers: int
+    heads: int
+    kv_groups: int
+    head_size: int
+    ffn_size: int
+    context_length: int
+    window: int | None
+    dtype: str
+    weight_bytes: int
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], weight_bytes: int) -> "ModelShape":
+        config = config | (config.get("text_config") or {})
+
+        def size(*names: str) -> int:
+            return next((config[name] for name in names if type(config.get(name)) is int), 0)
+
+        heads = size("num_attention_heads", "n_head")
+        scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        stretch = (
+            scaling.get("factor", 1) if scaling.get("rope_type", scaling.get("type")) in ("linear", "dynamic") else 1
+        )
+        return cls(
+            layers=size("num_hidden_layers", "n_layer"),
+            heads=heads,
+            kv_groups=size("num_key_value_heads") or heads,
+            head_size=size("head_dim") or size("hidden_size", "n_embd") // max(heads, 1),
+            ffn_size=size("intermediate_size"),
+            context_length=int(size("max_position_embeddings", "n_positions") * stretch),
+            window=(size("sliding_window") or None) if config.get("use_sliding_window", True) else None,
+            dtype=config.get("dtype") or config.get("torch_dtype") or "float32",
+            weight_bytes=weight_bytes,
+        )
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> "ModelShape":
+        weights = list(folder.glob("*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
+        try:
+            config = json.loads((folder / "config.json").read_bytes())
+            return cls.from_config(config, sum(file.stat().st_size for file in weights))
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            raise CheckpointError(f"Cannot read the model in {folder}: {error}. Copy or download it again.") from None
+
+    def served_length(self, args: ModelArgs) -> int:
+        return args.max_model_len or self.context_length
+
+    def worker_weight_bytes(self, args: ModelArgs) -> int:
+        width = 1 if args.quantization == "fp8" else _served_width(args)
+        return self.weight_bytes * width // _BYTES.get(self.dtype, 2) // args.workers
+
+    def worker_kv_bytes_per_token(self, args: ModelArgs) -> int:
+        layers = -(-self.layers // args.pipeline_parallel_size)
+        groups = max(1, self.kv_groups // args.tensor_parallel_size)
+        width = 1 if str(args.engine.get("kv_cache_dtype")).startswith("fp8") else _served_width(args)
+        return 2 * layers * groups * self.head_size * width
+
+    def check(self, args: ModelArgs, device: Device) -> None:
+        tp, pp = args.tensor_parallel_size, args.pipeline_parallel_size
+        problems = []
+        if not self._splits_by(tp):
+            sizes = ", ".join(str(size) for size in range(1, self.heads + 1) if self._splits_by(size))
+            problems.append(
+                f"args.tensor_parallel_size: {tp} does not split the model's {self.heads} attention heads, "
+                f"{self.kv_groups} KV groups and FFN of {self.ffn_size} evenly. Use one of {sizes}."
+            )
+        if 0 < self.layers < pp:
+            problems.append(
+                f"args.pipeline_parallel_size: {pp} stages are more than the model's {self.layers} layers. "
+                f"Use at most {self.layers}."
+            )
+        if 0 < self.context_length < self.served_length(args) and "hf_overrides" not in args.engine:
+            problems.append(
+                f"args.max_model_len: {args.max_model_len} is above the model's context of {self.context_length}. "
+                "Lower it, or if that is only the training length, add "
+                f"`overrides: {{seq_length: {args.max_model_len}}}`."
+            )
+        if device == "neuron" and self.window and self.window < self.served_length(args):
+            problems.append(
+                f"args.device: the model has a sliding window of {self.window} tokens, and the Neuron plugin is not "
+                f"known to apply one to this family. Set max_model_len to {self.window} or less, or use cuda."
+            )
+        if problems:
+            raise ConfigError("\n".join(problems))
+
+    def _splits_by(self, workers: int) -> bool:
+        # Where there are more workers than KV groups, each group is copied to several.
+        groups_fit = self.kv_groups % workers == 0 or workers % self.kv_groups == 0
+        return groups_fit and self.heads % workers == 0 and self.ffn_size % workers == 0
+
+
+def _served_width(args: ModelArgs) -> int:
+    return _BYTES.get(args.dtype, 2)  # vLLM's `auto` serves even float32 weights in 16 bits.

@@ -1,0 +1,27 @@
+"""Methods that vLLM mixes into each worker, through `worker_extension_cls`."""
+
+import os
+from typing import Any
+
+from nemoserve.engine.janitor import Janitor
+
+
+class WorkerExtension:
+    def nemoserve_prepare(self: Any) -> tuple[str | None, int]:
+        """Called once the model has loaded. Returns the worker's Ray node, if it is a Ray actor, and its pid."""
+        from vllm.distributed import get_pp_group
+        from vllm.ray.lazy_utils import is_in_ray_actor
+
+        runner = self.model_runner
+        if self.device.type == "cpu" and not get_pp_group().is_first_rank and runner.intermediate_tensors is None:
+            # vLLM allocates these while warming up, which it skips on CPU when eager. The first request would crash.
+            runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+                batch_size=runner.max_num_tokens, dtype=self.model_config.dtype, device=self.device
+            )
+        if not is_in_ray_actor():
+            return None, os.getpid()
+        import ray
+
+        self.nemoserve_janitor = Janitor()  # Ray ends a worker with SIGKILL, which would leave its shared memory.
+        self.nemoserve_janitor.settle()
+        return ray.get_runtime_context().get_node_id(), os.getpid()

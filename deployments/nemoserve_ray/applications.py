@@ -1,0 +1,114 @@
+"""The two builders that a serve config names."""
+
+import uuid
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ray import serve
+from ray.serve.exceptions import RayServeException
+
+from nemoserve.config import Device, IngressArgs, ModelArgs, parse
+from nemoserve.engine.devices import resolve_device
+from nemoserve.engine.options import engine_spec, sequences_at_once
+from nemoserve.engine.running import start_vllm
+from nemoserve.engine.shapes import ModelShape
+from nemoserve.errors import NemoserveError
+from nemoserve_ray import ray_internals
+from nemoserve_ray.autoscaling import autoscaling_config
+from nemoserve_ray.cards import CONVERTER, REPLICA, ModelCard, preparation_key
+from nemoserve_ray.converter import Converter, prepare_model
+from nemoserve_ray.hardware import live_nodes
+from nemoserve_ray.ingress.deployment import Ingress
+from nemoserve_ray.placement import plan_placement
+from nemoserve_ray.replica import Replica, StartBackend
+
+_INGRESS_DRAIN_S = 600
+_INGRESS_REQUESTS = 100_000  # Each model bounds its own queue.
+_NO_ACCESS_LOG = {"enable_access_log": False}
+
+
+def build_ingress(args: dict[str, Any]) -> serve.Application:
+    try:
+        parse(IngressArgs, args)
+    except NemoserveError as error:
+        print(f"nemoserve: the ingress failed: {error}")  # There will be no ingress to say so.
+        raise RayServeException(str(error)) from None
+    return serve.deployment(
+        Ingress,
+        name="Ingress",
+        # On the head, because a stream can outlive its replica's node but not its ingress's.
+        ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
+        max_ongoing_requests=_INGRESS_REQUESTS,
+        graceful_shutdown_timeout_s=_INGRESS_DRAIN_S,
+        max_surge_percent=100,
+    ).bind()
+
+
+def build_model(args: dict[str, Any]) -> serve.Application:
+    """Converts first and binds afterwards, so that no device is held during conversion."""
+    return build_model_on(start_vllm, args)
+
+
+def build_model_on(start_backend: StartBackend, args: dict[str, Any]) -> serve.Application:
+    """`build_model` for any engine, so that what lies around the engine can be tested and measured alone."""
+    try:
+        model = parse(ModelArgs, args)
+        device = resolve_device(model)
+        folder, shape = prepare_model(model, preparation_key(args))
+        shape.check(model, device)
+    except NemoserveError as error:
+        raise RayServeException(str(error)) from None  # Serve retries any other exception, and shows its traceback.
+    return _bind(model, device, folder, shape, start_backend)
+
+
+def _bind(
+    args: ModelArgs, device: Device, folder: Path, shape: ModelShape, start_backend: StartBackend
+) -> serve.Application:
+    placement = plan_placement(args, device, live_nodes())
+    card = ModelCard(
+        build=uuid.uuid4().hex,
+        max_model_len=shape.served_length(args) or None,
+        min_replicas=args.autoscaling.min_replicas,
+        max_replicas=args.autoscaling.most_replicas,
+        capacity=sequences_at_once(args, device),
+        max_queued_requests=args.max_queued_requests,
+        max_wait_s=args.max_wait_s,
+        max_retries=args.max_retries,
+        placement=placement,
+    )
+    resources = dict(placement.replica_resources)
+    replica = serve.deployment(
+        Replica,
+        name=REPLICA,
+        user_config=asdict(card),
+        ray_actor_options={
+            "num_cpus": resources.pop("CPU", 0),
+            "num_gpus": resources.pop("GPU", 0),
+            "resources": resources,
+        },
+        placement_group_bundles=placement.bundles,
+        placement_group_strategy=placement.strategy,
+        autoscaling_config=autoscaling_config(args, device),
+        # Requests beyond a batch wait in the ingress, where a new replica can still take them.
+        max_ongoing_requests=card.capacity,
+        graceful_shutdown_timeout_s=args.drain_timeout_s,
+        health_check_period_s=2,
+        # Serve would wait for ever for a new replica that has no room to start beside the old one.
+        max_surge_percent=1 if placement.fits(ray_internals.free_resources_by_node()) else 0,
+        logging_config=_NO_ACCESS_LOG,
+    ).bind(
+        args,
+        device,
+        engine_spec(args, device, folder, shape, stage_bundles=placement.stage_bundles),
+        card.build,
+        start_backend,
+    )
+    # The Converter is the root, since Serve gives a root ports and a draining period that a replica has no use for.
+    return serve.deployment(
+        Converter,
+        name=CONVERTER,
+        ray_actor_options={"num_cpus": 0},
+        max_surge_percent=100,
+        logging_config=_NO_ACCESS_LOG,
+    ).bind(args, folder, replica)

@@ -1,0 +1,95 @@
+"""The Converter: it prepares a model's folder on a CPU, and keeps it from being pruned while the model is deployed."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ray
+
+from nemoserve.config import ModelArgs, cache_root
+from nemoserve.conversion.cache import Cache
+from nemoserve.conversion.planning import Options, resolve_options
+from nemoserve.engine.shapes import ModelShape
+from nemoserve.errors import NemoserveError, SourceUnavailableError
+from nemoserve_ray import ray_internals
+
+MAX_LOST_CONVERTERS = 3
+_FIRST_DELAY_S, _LONGEST_DELAY_S = 2, 60
+
+T = TypeVar("T")
+
+
+def conversion_options(args: ModelArgs) -> Options:
+    # `dtype` is left to the engine, so that one conversion serves in any.
+    return resolve_options(
+        model_type=args.model_type,
+        tokenizer=args.tokenizer,
+        training_config=args.training_config,
+        overrides=args.overrides,
+    )
+
+
+class Converter:
+    """A deployment of its model. Before that exists, the builder runs the class as an actor to call `prepare`."""
+
+    def __init__(self, args: ModelArgs, folder: Path | None = None, replica: Any = None) -> None:
+        self._args = args
+        self._cache = Cache(cache_root(args.cache_dir))
+        self._lease = self._cache.lease(folder) if folder and folder.exists() else None
+
+    def prepare(self, note_key: str) -> tuple[Path, ModelShape] | NemoserveError:
+        """Errors are returned, because Ray would wrap them in a traceback."""
+        reported_at = 0.0
+
+        def report(done: int, total: int) -> None:
+            nonlocal reported_at
+            if time.monotonic() - reported_at > 1:
+                reported_at = time.monotonic()
+                ray_internals.write_note(note_key, {"percent": 100 * done // total})
+
+        try:
+            prepared = self._cache.prepare(self._args.checkpoint, conversion_options(self._args), report)
+            self._cache.reserve(prepared.folder)
+            if prepared.converted:
+                print(f"nemoserve: converted {self._args.checkpoint} into {prepared.folder}")
+            return prepared.folder, ModelShape.from_folder(prepared.folder)
+        except NemoserveError as error:
+            return error
+
+
+def prepare_model(args: ModelArgs, note_key: str) -> tuple[Path, ModelShape]:
+    def attempt() -> tuple[Path, ModelShape]:
+        for _ in range(MAX_LOST_CONVERTERS):
+            converter: Any = ray.remote(num_cpus=0)(Converter).remote(args)
+            try:
+                result: tuple[Path, ModelShape] | NemoserveError = ray.get(converter.prepare.remote(note_key))
+            except ray.exceptions.RayActorError as error:
+                lost = error
+                continue
+            finally:
+                ray.kill(converter)
+            if isinstance(result, NemoserveError):
+                raise result
+            return result
+        raise NemoserveError(f"The Converter was lost {MAX_LOST_CONVERTERS} times. Check its node's memory. {lost}")
+
+    ray_internals.write_note(note_key, None)
+    try:
+        return until_available(attempt, lambda message: ray_internals.write_note(note_key, {"error": message}))
+    finally:
+        ray_internals.write_note(note_key, None)
+
+
+def until_available(
+    attempt: Callable[[], T], report: Callable[[str], None], sleep: Callable[[float], None] = time.sleep
+) -> T:
+    """Serve never builds a failed application again, so a source that is down is waited for, however long."""
+    delay = _FIRST_DELAY_S
+    while True:
+        try:
+            return attempt()
+        except SourceUnavailableError as error:
+            report(f"{error} nemoserve keeps trying.")
+            sleep(delay)
+            delay = min(2 * delay, _LONGEST_DELAY_S)

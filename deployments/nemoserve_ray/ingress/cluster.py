@@ -1,0 +1,115 @@
+"""The ingress's side of Ray: it reads the models from Serve's status, and calls their replicas."""
+
+import asyncio
+import re
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+from typing import Any
+
+import grpc
+from ray import serve
+from ray.exceptions import RayActorError, RayTaskError, TaskCancelledError
+from ray.serve.exceptions import DeploymentUnavailableError
+
+from nemoserve.engine.calls import Call, Frame
+from nemoserve.errors import ReplicaLostError
+from nemoserve_ray import ray_internals
+from nemoserve_ray.cards import CONVERTER, REPLICA, ModelCard, builder_name, fault_key, preparation_key, start_key
+from nemoserve_ray.ingress.models import Model
+from nemoserve_ray.ingress.phases import Condition, Observation, Phase, condition_of
+from nemoserve_ray.ingress.responses import ApiError
+
+_SERVE_PREAMBLE = re.compile(r"Deploying app '.*?' failed with exception:\s*", re.DOTALL)
+_REMOVED = Condition(Phase.FAILED, "it was removed from the serve config")
+
+
+class Cluster:
+    def __init__(self) -> None:
+        self.models: dict[str, Model] = {}
+        self.url = ""
+
+    async def refresh(self) -> None:
+        details = await ray_internals.serve_details()
+        http = details.get("http_options") or {}
+        host = http.get("host") if http.get("host") not in (None, "0.0.0.0", "::") else "127.0.0.1"
+        self.url = f"http://{host}:{http.get('port', 8000)}"
+        applications = {name: each for name, each in details["applications"].items() if self._is_model(name, each)}
+        seen = {name: await _observe(name, each) for name, each in applications.items()}
+        unplaced = any(each.unplaced for each in seen.values())
+        free = await asyncio.to_thread(ray_internals.free_resources_by_node) if unplaced else []
+        for name in self.models.keys() - seen.keys():
+            self.models.pop(name).update(Observation(), _REMOVED)
+        for name, observation in seen.items():
+            if name not in self.models:
+                self.models[name] = Model(name, _Replicas(name).call)
+            deleting = applications[name]["status"] == "DELETING"
+            self.models[name].update(
+                observation, _REMOVED if deleting else condition_of(observation, free, time.time())
+            )
+
+    def _is_model(self, name: str, application: dict[str, Any]) -> bool:
+        """By its builder, or by its deployments where a builder of the user's calls ours."""
+        if deployments := application["deployments"]:
+            return bool({CONVERTER, REPLICA} & deployments.keys()) and application["route_prefix"] is None
+        import_path = (application.get("deployed_app_config") or {}).get("import_path", "")
+        return name in self.models or builder_name(import_path) == "build_model" or import_path.endswith(":build_model")
+
+
+async def _observe(name: str, application: dict[str, Any]) -> Observation:
+    failed = application["status"] == "DEPLOY_FAILED"
+    seen = Observation(build_error=_SERVE_PREAMBLE.sub("", application["message"]).strip() if failed else None)
+    if deployment := application["deployments"].get(REPLICA):
+        states = Counter(replica["state"] for replica in deployment["replicas"])
+        nodeless = [each["replica_id"] for each in deployment["replicas"] if not each.get("node_id")]
+        seen = replace(
+            seen,
+            card=ModelCard.from_json(deployment["deployment_config"]["user_config"]),
+            target=deployment["target_num_replicas"],
+            running=states["RUNNING"] + states["PENDING_MIGRATION"] + states["UPDATING"] + states["RECOVERING"],
+            starting=states["STARTING"],
+            unplaced=await asyncio.to_thread(ray_internals.count_unplaced, nodeless) if nodeless else 0,
+            stopping=states["STOPPING"],
+        )
+    else:
+        args = (application.get("deployed_app_config") or {}).get("args", {})
+        seen = replace(seen, preparation=await asyncio.to_thread(ray_internals.read_note, preparation_key(args)))
+        if old := await ray_internals.unlisted_deployment(name, REPLICA):
+            card, running = ModelCard.from_json(old[0]), old[1]
+            target = max(running, card.min_replicas)
+            seen = replace(seen, card=card, target=target, running=running, starting=target - running)
+    if seen.card is None:
+        return seen
+    keys = start_key(seen.card.build), fault_key(seen.card.build)
+    start_error, fault = await asyncio.to_thread(lambda: [ray_internals.read_note(key) for key in keys])
+    return replace(seen, start_error=start_error, fault=fault)
+
+
+class _Replicas:
+    def __init__(self, application: str) -> None:
+        self._application = application
+        self._handle: Any = None
+
+    async def call(self, call: Call) -> AsyncGenerator[Frame, None]:
+        if self._handle is None:
+            handle = await asyncio.to_thread(serve.get_deployment_handle, REPLICA, self._application)
+            self._handle = self._handle or handle.options(method_name="answer", stream=True)
+        response = self._handle.remote(call)
+        finished = False
+        try:
+            async for frame in response:
+                finished = frame.last
+                yield frame
+        except (RayTaskError, ReplicaLostError) as error:
+            if not isinstance(cause := getattr(error, "cause", error), ReplicaLostError):
+                raise
+            raise ReplicaLostError(str(cause)) from None
+        except (RayActorError, TaskCancelledError, grpc.RpcError):
+            raise ReplicaLostError("its process ended") from None
+        except DeploymentUnavailableError:
+            message = f"The model {self._application!r} cannot answer: its replicas failed to start. See /status."
+            raise ApiError(503, "model_unavailable", message, retry_after_s=30) from None
+        finally:
+            if not finished:
+                response.cancel()  # The replica then aborts the request in its engine.

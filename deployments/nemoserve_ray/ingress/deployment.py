@@ -1,0 +1,44 @@
+"""The Ingress: the HTTP API, over a picture of the models that is refreshed off the request path."""
+
+import asyncio
+import logging
+import os
+
+from ray import serve
+from starlette.types import ASGIApp
+
+from nemoserve_ray.ingress.announcer import Announcer
+from nemoserve_ray.ingress.cluster import Cluster
+from nemoserve_ray.ingress.routes import http_app
+
+REFRESH_INTERVAL_S = 1
+
+logger = logging.getLogger("ray.serve")
+
+
+@serve.ingress()
+class Ingress:
+    async def __init__(self) -> None:  # type: ignore[misc]  # Serve awaits it.
+        self._cluster = Cluster()
+        await self._cluster.refresh()
+        self._watching = asyncio.create_task(self._watch())
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return http_app(self._cluster.models)
+
+    async def _watch(self) -> None:
+        announcer = Announcer(_say)
+        while True:
+            rank = serve.get_replica_context().rank
+            if rank is None or rank.rank == 0:
+                announcer.announce(self._cluster.models, self._cluster.url)
+            await asyncio.sleep(REFRESH_INTERVAL_S)
+            try:
+                await self._cluster.refresh()
+            except Exception:
+                logger.exception("Could not read Serve's status. The models are taken to be as they were.")
+
+
+def _say(text: str) -> None:
+    # Serve sends `print` to a file, but Ray copies the process's real output to the terminal of `serve run`.
+    os.write(1, f"nemoserve: {text}\n".encode(errors="replace"))

@@ -1,0 +1,118 @@
+"""The ingress's picture of one model, and the queue of the requests that wait for it."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+
+from nemoserve.config import ModelArgs
+from nemoserve.engine.calls import Call, Frame
+from nemoserve_ray.ingress.phases import Condition, Observation, Phase
+from nemoserve_ray.ingress.responses import ApiError
+
+CallReplica = Callable[[Call], AsyncGenerator[Frame, None]]
+
+_DEFAULTS = ModelArgs(checkpoint="none")  # The limits of a model that is still being prepared.
+
+
+class Model:
+    def __init__(self, name: str, call_replica: CallReplica) -> None:
+        self.name = name
+        self.call_replica = call_replica
+        self.created = int(time.time())
+        self.seen = Observation()
+        self.condition = Condition(Phase.PREPARING)
+        self.in_flight = 0
+        self._deployed = asyncio.Event()
+        self._waiting: dict[asyncio.Timeout, float] = {}  # Since when each request has had no replica.
+
+    def update(self, seen: Observation, condition: Condition) -> None:
+        self.seen, self.condition = seen, condition
+        if seen.card:
+            self._deployed.set()
+        now = time.monotonic()
+        for timeout, since in list(self._waiting.items()):
+            if seen.running or seen.stopping:  # An answer may take as long as it likes.
+                self._waiting[timeout] = now
+            elif condition.phase is Phase.FAILED or now - since > (seen.card or _DEFAULTS).max_wait_s:
+                del self._waiting[timeout]
+                timeout.reschedule(0)
+
+    @property
+    def can_answer(self) -> bool:
+        at_rest = self.seen.card is not None and self.seen.card.min_replicas == 0
+        waking = self.condition.phase in (Phase.IDLE, Phase.STARTING, Phase.WAITING_FOR_RESOURCES)
+        return self.condition.phase is Phase.READY or (at_rest and waking)
+
+    @property
+    def max_retries(self) -> int:
+        return (self.seen.card or _DEFAULTS).max_retries
+
+    @property
+    def _room(self) -> int:
+        return self.seen.running * self.seen.card.capacity if self.seen.card else 0
+
+    @contextmanager
+    def admit(self) -> Iterator[None]:
+        if self.condition.phase is Phase.FAILED:
+            raise self._unavailable()
+        # Even with no queue one request may wait, or nothing would wake a model at zero replicas.
+        if self.in_flight >= max(1, self._room + (self.seen.card or _DEFAULTS).max_queued_requests):
+            message = (
+                f"The model {self.name!r} has {self.in_flight} requests in hand and a full queue. Try again shortly."
+            )
+            raise ApiError(429, "queue_full", message, retry_after_s=1 if self._room else 10)
+        self.in_flight += 1
+        try:
+            yield
+        finally:
+            self.in_flight -= 1
+
+    @asynccontextmanager
+    async def waiting_for_replica(self) -> AsyncIterator[None]:
+        """Ends the wait inside it with a 503 if the model fails, or has no replica for too long."""
+        try:
+            async with asyncio.timeout(None) as timeout:
+                self._waiting[timeout] = time.monotonic()
+                try:
+                    await self._deployed.wait()
+                    yield
+                finally:
+                    self._waiting.pop(timeout, None)
+        except TimeoutError:
+            raise self._unavailable() from None
+
+    def _unavailable(self) -> ApiError:
+        phase, detail = self.condition.phase, self.condition.detail
+        state = "cannot answer" if phase is Phase.FAILED else f"got no replica within max_wait_s; it is {phase}"
+        return ApiError(503, "model_unavailable", f"The model {self.name!r} {state}: {detail}", retry_after_s=30)
+
+    def listing(self) -> dict[str, Any]:
+        length = self.seen.card.max_model_len if self.seen.card else None
+        return {
+            "id": self.name,
+            "object": "model",
+            "created": self.created,
+            "owned_by": "nemoserve",
+            "max_model_len": length,
+        }
+
+    def status(self) -> dict[str, Any]:
+        seen, card = self.seen, self.seen.card
+        return {
+            "phase": self.condition.phase,
+            "detail": self.condition.detail,
+            "replicas": {
+                "running": seen.running,
+                "starting": seen.starting,
+                "stopping": seen.stopping,
+                "target": seen.target,
+                "min": card and card.min_replicas,
+                "max": card and card.max_replicas,
+            },
+            "in_flight": self.in_flight,
+            "queued": max(0, self.in_flight - self._room),
+            "resources": self.condition.resources,
+            "last_error": self.condition.last_error,
+        }

@@ -1,0 +1,78 @@
+"""Every use of Ray's private interfaces. `pyproject.toml` pins the release that they were tested with."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.experimental import internal_kv
+
+_NOTES_NAMESPACE = "nemoserve"
+
+
+async def serve_details() -> dict[str, Any]:
+    """`serve.status()` blocks, and leaves out each application's config and each replica's node."""
+    return dict(await _controller().get_serve_instance_details.remote())
+
+
+async def unlisted_deployment(application: str, deployment: str) -> tuple[Any, int] | None:
+    """A deployment's `user_config` and its running replicas, if it exists.
+
+    While an update builds, and after it fails, the old deployments serve on but Serve's details list none.
+    """
+    from ray.serve._private.common import DeploymentID
+
+    identity = DeploymentID(deployment, application)
+    config = await _controller().get_deployment_config.remote(identity)
+    running = await _controller()._all_running_replicas.remote()
+    return None if config is None or identity not in running else (config.user_config, len(running[identity]))
+
+
+def _controller() -> Any:
+    from ray.serve.context import _get_global_client
+
+    return _get_global_client()._controller
+
+
+def count_unplaced(replica_ids: list[str]) -> int:
+    """How many of these replicas still wait for their placement group, which Serve names after the replica."""
+    waiting = [group["name"] for group in ray.util.placement_group_table().values() if group["state"] == "PENDING"]
+    return sum(any(replica_id in name for name in waiting) for replica_id in replica_ids)
+
+
+def free_resources_by_node() -> list[dict[str, float]]:
+    """The public call gives only the sum, which cannot say whether a bundle fits on any one node."""
+    from ray._private.state import available_resources_per_node
+
+    return list(available_resources_per_node().values())
+
+
+def local_cluster_is_running() -> bool:
+    """`ray.init("auto")` would spend a minute on the address that a dead cluster left behind."""
+    from ray._private.services import find_gcs_addresses
+
+    return bool(find_gcs_addresses())
+
+
+def local_resources() -> dict[str, float]:
+    """What Ray would find on this machine, without starting it."""
+    from ray._private.resource_and_label_spec import ResourceAndLabelSpec
+
+    return dict(ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1").to_resource_dict())
+
+
+def log_folder() -> Path:
+    """This node's Ray logs, which log collectors already know."""
+    return Path(ray._private.worker._global_node.get_logs_dir_path())
+
+
+def write_note(key: str, note: dict[str, Any] | None) -> None:
+    """Leave word for the ingress. Serve's status has no room for it, and its writer may be about to exit."""
+    if note is None:
+        internal_kv._internal_kv_del(key, namespace=_NOTES_NAMESPACE)
+    else:
+        internal_kv._internal_kv_put(key, json.dumps(note), namespace=_NOTES_NAMESPACE)
+
+
+def read_note(key: str) -> dict[str, Any]:
+    return dict(json.loads(internal_kv._internal_kv_get(key, namespace=_NOTES_NAMESPACE) or "{}"))

@@ -1,0 +1,122 @@
+"""Read and check a whole serve config: Ray's schema, with nemoserve's `args` inside it."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel
+from ray.serve.schema import ServeDeploySchema
+
+from nemoserve.config import IngressArgs, ModelArgs, parse, section_of, unknown_key
+from nemoserve.errors import ConfigError, did_you_mean
+from nemoserve_ray.cards import builder_name
+
+_BUILDERS = ("nemoserve_ray:build_ingress", "nemoserve_ray:build_model")
+# Serve puts the name into those of actors and log files.
+_MODEL_NAME = re.compile(r"[\w.-]+")
+LOCAL_SERVE_SWITCHES = {
+    "RAY_SERVE_ENABLE_HA_PROXY": "1",
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+}
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """YAML lets the last of two equal keys win in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_serve_config(path: str) -> dict[str, Any]:
+    try:
+        with open(path, encoding="utf-8") as file:  # As `serve run` reads it.
+            config = yaml.load(file, _StrictLoader)
+    except OSError as error:
+        folder = Path(path).parent
+        hint = did_you_mean(Path(path).name, os.listdir(folder) if folder.is_dir() else [])
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.{hint}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(config, dict):
+        raise ConfigError(f"{path} must be a mapping with `applications`. Start from nemoserve's serve_config.yaml.")
+    return config
+
+
+def models_of(config: dict[str, Any]) -> dict[str, ModelArgs]:
+    """Each model's settings by its name. Raises for every mistake that the config shows by itself."""
+    mistakes = list(_unknown_keys(ServeDeploySchema, config, ""))
+    applications = config.get("applications")
+    entries = [each for each in applications if isinstance(each, dict)] if isinstance(applications, list) else []
+    models = {}
+    for entry in entries if not mistakes else []:
+        try:
+            if (model := _model_of(entry)) is not None:
+                models[entry["name"]] = model
+        except ConfigError as error:
+            mistakes.append(f"{entry.get('name', 'default')}: {error}")
+    if mistakes:
+        raise ConfigError("\n".join(mistakes))
+    parse(ServeDeploySchema, config, "")
+    if not any(builder_name(entry["import_path"]) == "build_ingress" for entry in entries):
+        raise ConfigError(
+            f"applications: none has `import_path: {_BUILDERS[0]}`, so no request could reach a model. Add one."
+        )
+    return models
+
+
+def _model_of(entry: dict[str, Any]) -> ModelArgs | None:
+    import_path = str(entry.get("import_path"))
+    builder = builder_name(import_path)
+    if builder == "build_ingress":
+        parse(IngressArgs, entry.get("args", {}))
+        return None
+    if builder != "build_model":
+        if hint := did_you_mean(import_path, _BUILDERS if "nemo" in import_path.lower() else ()):
+            raise ConfigError(f"import_path: {import_path!r} is not a builder of nemoserve.{hint}")
+        return None
+    if not isinstance(entry.get("name"), str) or not _MODEL_NAME.fullmatch(entry["name"]):
+        raise ConfigError("name: a model needs one, made of letters, digits, `.`, `_` and `-`.")
+    if entry.get("route_prefix", "/") is not None:
+        raise ConfigError("route_prefix: a model is reached through the ingress alone. Write `route_prefix: null`.")
+    return parse(ModelArgs, entry.get("args", {}))
+
+
+def _unknown_keys(schema: type[BaseModel], values: Any, path: str) -> Iterator[str]:
+    """Ray ignores keys that it does not know, so a misspelt one would just do nothing."""
+    if isinstance(values, list):
+        for index, item in enumerate(values):
+            yield from _unknown_keys(schema, item, f"{path}[{index}]")
+    elif isinstance(values, dict):
+        for key, value in values.items():
+            place = f"{path}.{key}".lstrip(".")
+            if key in ModelArgs.model_fields and "args" in schema.model_fields:
+                yield f"{place}: this key belongs under `args`."
+            elif key not in schema.model_fields:
+                yield unknown_key(place, str(key), list(schema.model_fields))
+            elif section := section_of(schema, key):
+                yield from _unknown_keys(section, value, place)
+
+
+def single_model_config(name: str, args: dict[str, Any], host: str, port: int) -> dict[str, Any]:
+    return {
+        "http_options": {"host": host, "port": port},
+        "controller_options": {"runtime_env": {"env_vars": LOCAL_SERVE_SWITCHES}},
+        "applications": [
+            {"name": "nemoserve-ingress" if name == "nemoserve" else "nemoserve", "import_path": _BUILDERS[0]},
+            {"name": name, "import_path": _BUILDERS[1], "route_prefix": None, "args": args},
+        ],
+    }

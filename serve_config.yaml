@@ -1,0 +1,48 @@
+# Ray Serve's own schema; nemoserve's settings are under `args`. docs/configuration.md lists them all.
+# Check this file with `nemoserve check serve_config.yaml`, and run it with `make run` or `serve run serve_config.yaml`.
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+controller_options:
+  runtime_env:
+    env_vars:
+      # Serve's fast path. Without these two it loses most of the throughput of a token stream.
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      # Lets Ctrl-C end at once. Remove it behind a load balancer, which needs the time to stop sending.
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "0"
+
+applications:
+  # The one endpoint. It finds the models below by itself.
+  - name: nemoserve
+    import_path: nemoserve_ray:build_ingress
+
+  # A tiny chat model, trained and saved by NeMo, that knows the capitals of 100 countries.
+  - name: atlas
+    import_path: nemoserve_ray:build_model
+    route_prefix: null
+    args:
+      checkpoint: examples/atlas.nemo
+      gpu_fraction: 0.3  # Where there is a GPU, both models share one.
+
+  # A Hugging Face model, at zero replicas until its first request.
+  - name: chat
+    import_path: nemoserve_ray:build_model
+    route_prefix: null
+    args:
+      checkpoint: HuggingFaceTB/SmolLM2-135M-Instruct
+      gpu_fraction: 0.3
+      autoscaling: {min_replicas: 0, max_replicas: 1}
+
+  # Your own checkpoint: remove the `#`s, and the models above if you do not want them.
+  # - name: my-model                        # what clients send as `model`
+  #   import_path: nemoserve_ray:build_model
+  #   route_prefix: null
+  #   args:
+  #     checkpoint: /checkpoints/my.nemo    # or a NeMo 2, Megatron-Bridge or Hugging Face folder, a Hub id, or s3://
+  #     tensor_parallel_size: 1
+  #     pipeline_parallel_size: 1
+  #     cpus_per_worker: 1                  # without a GPU: the cores that each worker computes on
+  #     autoscaling: {min_replicas: 1, max_replicas: 1}
+  #     engine: {max_num_seqs: 64}          # any other option of `vllm serve`
