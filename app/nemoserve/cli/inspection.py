@@ -1,0 +1,73 @@
+"""`nemoserve inspect`."""
+
+import json
+import math
+from argparse import Namespace
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+from nemoserve.checkpoint.locations import locate
+from nemoserve.cli.common import conversion_flags, print_table, size_text
+from nemoserve.conversion.documents import generation_config
+from nemoserve.conversion.planning import Plan, make_plan, resolve_options
+from nemoserve.errors import NemoserveError
+
+
+def run(arguments: Namespace) -> None:
+    try:
+        options = resolve_options(**conversion_flags(arguments))
+        located = locate(arguments.checkpoint)
+        report = {
+            "checkpoint": located.name,
+            "converts": True,
+            **_describe(make_plan(located, options, for_listing=True)),
+        }
+    except NemoserveError as error:
+        if arguments.json:
+            print(json.dumps({"checkpoint": arguments.checkpoint, "converts": False, "reason": str(error)}, indent=2))
+        raise
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print(report)
+
+
+def _describe(plan: Plan) -> dict[str, Any]:
+    stops = generation_config(plan.tokenizer, plan.prompt)
+    return {
+        "family": plan.family.name,
+        "dialect": plan.settings.dialect,
+        "weights": plan.weight_format,
+        "tokenizer": plan.tokenizer.kind,
+        "parameters": sum(math.prod(target.shape) for target in plan.weights.targets),
+        "dtype": plan.dtype,
+        "output_bytes": plan.weight_bytes,
+        "context_length": plan.model.context_length,
+        "trained_in_fp8": plan.settings.choices["trained in FP8"].value,
+        "stop_ids": stops.get("eos_token_id"),
+        "stop_strings": stops.get("stop_strings", []),
+        "dropped": dict(Counter(plan.weights.dropped.values())),
+        "choices": {name: asdict(choice) for name, choice in plan.settings.choices.items()},
+        "config": plan.config,
+    }
+
+
+def _print(report: dict[str, Any]) -> None:
+    fp8 = "yes, but the weights are stored in 16 bits or more, and its scales are not used"
+    print_table(
+        [
+            ("checkpoint", report["checkpoint"]),
+            ("converts", f"yes, to {report['config']['architectures'][0]} ({size_text(report['output_bytes'])})"),
+            ("family", report["family"]),
+            ("format", f"{report['dialect']}, {report['weights']}, {report['tokenizer']} tokenizer"),
+            ("parameters", f"{report['parameters']:,} in {report['dtype']}"),
+            ("context", f"{report['context_length']} (if that is only the training length: --set seq_length=N)"),
+            ("FP8 training", fp8 if report["trained_in_fp8"] else "no"),
+            ("stops", f"ids {report['stop_ids']}, strings {json.dumps(report['stop_strings'])}"),
+            ("left out", "; ".join(f"{why} ({count})" for why, count in report["dropped"].items()) or "nothing"),
+        ]
+    )
+    print("\nSettings, and where each came from. Correct one with --set KEY=VALUE.")
+    choices = sorted(report["choices"].items(), key=lambda item: (" " not in item[0], item[0]))
+    print_table([(name, json.dumps(choice["value"])[:48], choice["origin"]) for name, choice in choices], indent="  ")

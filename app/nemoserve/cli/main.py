@@ -1,0 +1,97 @@
+"""The `nemoserve` command. A command's module is imported only when it runs, so that `--help` answers at once."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from nemoserve.errors import NemoserveError
+
+_CHECKPOINT_HELP = "a .nemo file, a NeMo 2 or Megatron-Bridge folder, a Hub id, or an hf:// or s3:// address"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    module, function = arguments.handler.split(":")
+    try:
+        getattr(import_module(f"nemoserve.cli.{module}"), function)(arguments)
+    except NemoserveError as error:
+        print(f"nemoserve: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nemoserve", description="Serve NVIDIA NeMo checkpoints as they are.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, handler: str, summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(handler=handler)
+        return subparser
+
+    inspect = command("inspect", "inspection:run", "say what a checkpoint is and whether it converts")
+    _add_checkpoint(inspect)
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+
+    convert = command("convert", "converting:run_convert", "write a folder that transformers and vLLM load")
+    _add_checkpoint(convert)
+    convert.add_argument("out", metavar="OUT", help="a new or empty folder, or an earlier conversion to replace")
+
+    verify = command("verify", "converting:run_verify", "check that a converted folder is the checkpoint's model")
+    _add_checkpoint(verify)
+    verify.add_argument("out", metavar="OUT", help="the converted folder")
+
+    cache = command("cache", "caching:run", "list or prune the conversion cache")
+    cache.add_argument("action", nargs="?", choices=("list", "prune"), default="list")
+    cache.add_argument("--cache-dir", help="default: $NEMOSERVE_CACHE_DIR, else ~/.cache/nemoserve")
+    cache.add_argument("--older-than", type=float, default=0, metavar="DAYS", help="prune only what was unused so long")
+
+    check = command("check", "checking:run", "find the mistakes in a serve config before anything starts")
+    check.add_argument("config", nargs="?", default="serve_config.yaml", metavar="CONFIG")
+    check.add_argument("--address", help="a Ray cluster to compare with (default: $RAY_ADDRESS, or one running here)")
+
+    serve = command("serve", "serving:run", "serve one model, with no YAML")
+    _add_checkpoint(serve)
+    serve.add_argument("--name", help="what clients send as `model` (default: from the checkpoint's name)")
+    serve.add_argument("--host", default="127.0.0.1")
+    serve.add_argument("--port", type=int, default=8000)
+    serve.add_argument("--device", help="auto, cuda, cpu or neuron")
+    for option in ("tensor-parallel-size", "pipeline-parallel-size", "max-model-len", "cpus-per-worker"):
+        serve.add_argument(f"--{option}", type=int, metavar="N")
+
+    status = command("status", "reporting:run", "show the models of a running service")
+    status.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
+    status.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help=_CHECKPOINT_HELP)
+    parser.add_argument("--dtype", help="auto (as stored), bfloat16, float16 or float32")
+    parser.add_argument("--model-type", help="the family, such as llama (default: detected)")
+    parser.add_argument("--tokenizer", help="a folder, file or Hub id, for a checkpoint that only names its tokenizer")
+    parser.add_argument("--training-config", metavar="YAML", help="for weights that have no config beside them")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        type=_setting,
+        dest="overrides",
+        metavar="KEY=VALUE",
+        help="correct a recorded setting, such as seq_length=8192; may be repeated",
+    )
+
+
+def _setting(text: str) -> tuple[str, object]:
+    import yaml
+
+    key, equals, value = text.partition("=")
+    try:
+        if key.strip() and equals:
+            return key.strip(), yaml.safe_load(value)
+    except yaml.YAMLError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE with a YAML value, such as seq_length=8192")

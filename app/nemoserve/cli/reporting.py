@@ -1,0 +1,41 @@
+"""`nemoserve status`."""
+
+import json
+import urllib.request
+from argparse import Namespace
+from http.client import HTTPException
+from typing import Any
+
+from nemoserve.cli.common import print_table
+from nemoserve.errors import NemoserveError
+
+
+def run(arguments: Namespace) -> None:
+    url = arguments.url.rstrip("/") if "://" in arguments.url else f"http://{arguments.url.rstrip('/')}"
+    try:
+        with urllib.request.urlopen(f"{url}/status", timeout=10) as response:
+            status = json.load(response)
+        rows = [_row(name, model) for name, model in status["models"].items()]
+    except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
+        raise NemoserveError(
+            f"No nemoserve answers at {url} ({error}). Start one, or give its address by --url."
+        ) from None
+    if arguments.json:
+        print(json.dumps(status, indent=2))
+        return
+    print_table([("MODEL", "PHASE", "REPLICAS", "IN FLIGHT", "QUEUE", "LAST ERROR"), *rows])
+    for name, model in status["models"].items():
+        if model["resources"]:
+            print(f"{name}: {model['detail']}")
+
+
+def _row(name: str, model: dict[str, Any]) -> tuple[object, ...]:
+    replicas = f"{model['replicas']['running']}/{model['replicas']['target']}"
+    return (
+        name,
+        model["phase"],
+        replicas,
+        model["in_flight"],
+        model["queued"],
+        " ".join((model["last_error"] or "-").split()),
+    )

@@ -1,0 +1,43 @@
+"""`nemoserve serve`: check a config for one model, then become `serve run` with it."""
+
+import os
+import re
+import sys
+from argparse import Namespace
+from pathlib import PurePosixPath
+
+import yaml
+
+from nemoserve.cli.checking import check_config
+from nemoserve.cli.common import conversion_flags
+from nemoserve_ray.serve_config import single_model_config
+
+_GENERIC_NAMES = re.compile(r"model|checkpoints?|(model_)?weights|iter_\d+|", re.IGNORECASE)
+_ENGINE_FLAGS = ("device", "tensor_parallel_size", "pipeline_parallel_size", "max_model_len", "cpus_per_worker")
+
+
+def run(arguments: Namespace) -> None:
+    args = {"checkpoint": arguments.checkpoint, **conversion_flags(arguments)}
+    args |= {name: getattr(arguments, name) for name in _ENGINE_FLAGS}
+    name = arguments.name or default_name(arguments.checkpoint)
+    given = {key: value for key, value in args.items() if value not in (None, {})}
+    config = single_model_config(name, given, arguments.host, arguments.port)
+    check_config(config, address=None)
+    # A file in memory, so that nothing is left to remove however the server ends.
+    descriptor = os.memfd_create("serve_config.yaml", 0)
+    os.write(descriptor, yaml.safe_dump(config).encode())
+    environment = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1", **os.environ}
+    sys.stdout.flush()
+    command = ["-c", "from ray.serve.scripts import cli; cli()", "run", f"/proc/self/fd/{descriptor}"]
+    os.execve(sys.executable, [sys.executable, *command], environment)
+
+
+def default_name(checkpoint: str) -> str:
+    """The last part of the path that says something: `llama/model.nemo` is `llama`."""
+    path = os.path.abspath(checkpoint) if os.path.exists(checkpoint) else checkpoint
+    parts = (
+        re.sub(r"\.(nemo|tar|tar\.gz|tgz)$", "", part, flags=re.IGNORECASE)
+        for part in reversed(PurePosixPath(path).parts)
+    )
+    names = (re.sub(r"[^A-Za-z0-9._-]+", "-", part).strip("-") for part in parts)
+    return next((name for name in names if not _GENERIC_NAMES.fullmatch(name)), "model")

@@ -1,0 +1,215 @@
+"""Run the service for real, and wait on what it does."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import ray
+import yaml
+from ray.cluster_utils import Cluster
+
+from nemoserve_ray.serve_config import LOCAL_SERVE_SWITCHES
+from tests.references import ATLAS, ROOT
+
+BIN = Path(sys.executable).parent
+PATIENCE_S = 600
+
+
+def wait_for(condition, describe=lambda: "", timeout=PATIENCE_S):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting: {describe()}"
+        time.sleep(0.2)
+    return result
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def events(lines):
+    """The data of each server-sent event, parsed unless it is the end mark."""
+    for line in lines:
+        if line.startswith("data: "):
+            yield line[6:] if line == "data: [DONE]" else json.loads(line[6:])
+
+
+def text_of(events):
+    choices = [choice for event in events if event != "[DONE]" for choice in event.get("choices", [])]
+    return "".join(choice["text"] if "text" in choice else choice["delta"].get("content") or "" for choice in choices)
+
+
+class Endpoint:
+    def __init__(self):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        # A new connection each time: HAProxy closes idle ones when it reloads, which it does on every deploy.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S, limits=limits, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE_S)
+
+    def models(self):
+        with contextlib.suppress(httpx.TransportError):
+            if (response := self.http.get("/status")).status_code == 200:
+                return response.json()["models"]
+        return {}
+
+    def wait_until(self, name, condition):
+        def holds():
+            model = self.models().get(name)
+            assert not model or condition(model) or model["phase"] != "failed" or "keeps trying" in model["detail"], (
+                model
+            )
+            return model if model and condition(model) else None
+
+        return wait_for(holds, self.models)
+
+    def wait_for_phase(self, name, phase):
+        return self.wait_until(name, lambda model: model["phase"] == phase)
+
+    def wait_for_replicas(self, name, count):
+        settled = {"running": count, "starting": 0, "stopping": 0}
+        return self.wait_until(name, lambda model: settled.items() <= model["replicas"].items())
+
+    def complete(self, model, prompt="", **fields):
+        return self.http.post("/v1/completions", json={"model": model, "prompt": prompt, "temperature": 0, **fields})
+
+    @contextlib.contextmanager
+    def stream(self, model, prompt="", **fields):
+        body = {"model": model, "prompt": prompt, "temperature": 0, "stream": True, **fields}
+        with self.http.stream("POST", "/v1/completions", json=body) as response:
+            assert response.status_code == 200, response.read()
+            yield events(response.iter_lines())
+
+    def assert_greedy(self, name, reference):
+        for prompt in reference.expected["prompts"]:
+            response = self.complete(name, prompt["input_ids"], max_tokens=16, ignore_eos=True, return_token_ids=True)
+            assert response.status_code == 200, response.text
+            assert response.json()["choices"][0]["token_ids"] == prompt["greedy_ids"]
+
+
+class Terminal(Endpoint):
+    """A command that serves until Ctrl-C, as a user would run it."""
+
+    def start(self, command, folder, **environment):
+        self._log = folder / "terminal.log"
+        environment = os.environ | {"RAY_ADDRESS": "local", "NEMOSERVE_CACHE_DIR": str(folder / "cache")} | environment
+        with open(self._log, "wb") as log:
+            self.process = psutil.Popen(
+                command,
+                cwd=ROOT,
+                env=environment,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
+            )
+
+    @property
+    def printed(self):
+        return self._log.read_text()
+
+    def wait_for_text(self, text):
+        wait_for(lambda: text in self.printed or not alive(self.process), lambda: self.printed)
+        assert text in self.printed
+
+    def interrupt(self):
+        """Ctrl-C. Returns the processes that stayed, after ending them."""
+        if not alive(self.process):
+            return []
+        family = [self.process, *self.process.children(recursive=True)]
+        pids = {str(process.pid) for process in family}
+        commands = [(process, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"])]
+        family += [process for process, words in commands if "janitor.py" in "".join(words[-2:]) and words[-1] in pids]
+        os.killpg(self.process.pid, signal.SIGINT)
+        with contextlib.suppress(AssertionError):
+            wait_for(lambda: not any(map(alive, family)), timeout=120)
+        stayed = [(process, process.cmdline()) for process in family if alive(process)]
+        for process, _ in stayed:
+            process.kill()
+        return stayed
+
+
+class RayCluster(Endpoint):
+    """A cluster of several nodes on this machine, to which configs are deployed one after another."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+        self.applications = {}
+        self.nodes = Cluster()
+
+    def add_node(self, **resources):
+        node = self.nodes.add_node(object_store_memory=100 * 2**20, include_dashboard=False, **resources)
+        if not ray.is_initialized():
+            ray.init(self.nodes.address, log_to_driver=False)
+        return node
+
+    def deploy(self, *, keep=False, builder="nemoserve_ray:build_model", **models):
+        """Serve these models, and with `keep` the present ones too."""
+        gone = set() if keep else self.applications.keys() - models.keys()
+        self.applications = {name: each for name, each in self.applications.items() if name not in gone}
+        for name, args in models.items():
+            args = {"checkpoint": str(ATLAS.path), "cache_dir": str(self.folder / "cache")} | args
+            self.applications[name] = {"name": name, "import_path": builder, "route_prefix": None, "args": args}
+        config = {
+            "proxy_location": "HeadOnly",
+            "http_options": {"host": "127.0.0.1", "port": self.port},
+            "controller_options": {"runtime_env": {"env_vars": LOCAL_SERVE_SWITCHES}},
+            "applications": [
+                {"name": "nemoserve", "import_path": "nemoserve_ray:build_ingress"},
+                *self.applications.values(),
+            ],
+        }
+        self.config = self.folder / "serve_config.yaml"
+        self.config.write_text(yaml.safe_dump(config))
+        command = [BIN / "serve", "run", self.config, "--address", self.nodes.address, "--non-blocking"]
+        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert "Submitted" in result.stdout + result.stderr, result.stdout + result.stderr
+        wait_for(lambda: self.http_is_up() and self.models().keys() == self.applications.keys(), self.models)
+
+    def http_is_up(self):
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get("/health").status_code == 200
+        return False
+
+    def processes(self, title):
+        """This cluster's, by the start of their title."""
+        family = psutil.Process().children(recursive=True)
+        found = []
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                if " ".join(process.cmdline()).startswith(title):
+                    found.append(process)
+        return sorted(found, key=psutil.Process.create_time)
+
+    def replicas(self, name):
+        return self.processes(f"ray::ServeReplica:{name}:Replica")
+
+    def placement_groups(self):
+        return [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+
+    def shut_down(self):
+        family = psutil.Process().children(recursive=True)
+        ray.shutdown()
+        self.nodes.shutdown()
+        for process in filter(alive, family):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()

@@ -1,0 +1,234 @@
+"""Placement, failures, scaling and updates on a real Ray cluster with logical devices and the counting engine."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import ray
+
+from tests.fake_engine import counted
+from tests.references import ATLAS, ZARR, run_cli
+from tests.service.harness import alive, free_port, text_of, wait_for
+
+FAKE = "tests.fake_engine:build_model"
+QUICK = {"look_back_period_s": 1, "upscale_delay_s": 0, "downscale_delay_s": 1}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def nodes(cluster):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        cluster.add_node(num_cpus=3, num_gpus=3, resources={"accelerator_type:H100": 1})
+        cluster.add_node(num_cpus=0, num_gpus=3, resources={"accelerator_type:H100": 1, "neuron_cores": 2})
+
+
+def describe(cluster, name):
+    response = cluster.http.post("/tokenize", json={"model": name})
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def answer(cluster, name, **fields):
+    response = cluster.complete(name, **fields)
+    assert response.status_code == 200, response.text
+    return response.json()["choices"][0]["text"]
+
+
+def test_placement_on_gpus_and_neuron(cluster, capsys):
+    group = {"device": "cuda", "tensor_parallel_size": 2, "pipeline_parallel_size": 2, "accelerator_type": "H100"}
+    cluster.deploy(
+        builder=FAKE, group=group | {"quantization": "fp8"}, trainium={"device": "neuron", "tensor_parallel_size": 2}
+    )
+    facts = describe(cluster, "group")
+    assert [bundle["GPU"] for bundle in facts["bundles"].values()] == [2, 2]
+    assert len(set(facts["nodes"].values())) == 2
+    assert {"quantization": "fp8", "tensor_parallel_size": 2, "pipeline_parallel_size": 2}.items() <= facts[
+        "options"
+    ].items()
+    neuron = describe(cluster, "trainium")
+    assert neuron["devices"]["NEURON_VISIBLE_DEVICES"] == "0,1"
+    assert "NEURON_RT_VISIBLE_CORES" not in neuron["devices"]
+
+    # One GPU is left on each node: enough for models that share, but not for two workers together.
+    small = {"device": "cuda", "gpu_fraction": 0.3}
+    cluster.deploy(
+        keep=True, builder=FAKE, small=small, pair={"device": "cuda", "tensor_parallel_size": 2, "max_wait_s": 1}
+    )
+    assert describe(cluster, "small")["options"]["gpu_memory_utilization"] == 0.27
+    waiting = cluster.wait_for_phase("pair", "waiting_for_resources")
+    assert waiting["resources"]["needed"] == {"GPU": 2}
+    cluster.wait_until("pair", lambda model: model["resources"]["available"] == {"GPU": 1.7})
+    refusal = cluster.complete("pair")
+    assert (refusal.status_code, "Retry-After" in refusal.headers) == (503, True)
+    assert "needs 2 GPU on one node" in refusal.text
+    assert "needs 2 GPU on one node" in run_cli(capsys, "status", "--url", cluster.url)[1]
+    assert cluster.http.get("/ready").status_code == 503
+
+    cluster.deploy(builder=FAKE, pair=cluster.applications["pair"]["args"])
+    cluster.wait_for_phase("pair", "ready")
+    assert describe(cluster, "pair")["options"]["distributed_executor_backend"] == "ray"
+    assert len(cluster.placement_groups()) == 1
+
+
+def test_a_model_that_cannot_start_says_why_and_harms_no_other(cluster, tmp_path):
+    (tmp_path / "cut.nemo").write_bytes(ATLAS.path.read_bytes()[:100_000])
+    causes = {
+        "cut": ({"checkpoint": str(tmp_path / "cut.nemo")}, "truncated"),
+        "unfetched": (
+            {"checkpoint": "hf://no-such-org/model", "autoscaling": {"min_replicas": 0}},
+            "no-such-org/model",
+        ),
+        "uneven": ({"tensor_parallel_size": 3}, "4 attention heads"),
+        "crashing": ({"engine": {"fail": "out of memory"}}, "out of memory"),
+    }
+    unseen = {"cache_dir": str(tmp_path / "cache"), "autoscaling": {"min_replicas": 0}}
+    cluster.deploy(builder=FAKE, good={}, unseen=unseen, **{name: args for name, (args, _) in causes.items()})
+    for name, (_, cause) in causes.items():
+        response = cluster.complete(name)
+        assert response.status_code == 503
+        assert cause in response.json()["error"]["message"]
+        assert "Traceback" not in response.text
+    cluster.wait_for_phase("unseen", "idle")
+    shutil.rmtree(tmp_path / "cache")
+    message = cluster.complete("unseen").json()["error"]["message"]
+    assert all(part in message for part in ("The node", str(tmp_path / "cache"), "every node mounts"))
+    assert answer(cluster, "good") == counted(4)
+    assert [cluster.http.get(path).status_code for path in ("/health", "/ready")] == [200, 503]
+
+
+def test_from_zero_through_a_burst_and_back(cluster, tmp_path):
+    scaling = {"min_replicas": 0, "max_replicas": 2, **QUICK}
+    cluster.deploy(
+        builder=FAKE, elastic={"autoscaling": scaling, "engine": {"max_num_seqs": 2}, "max_queued_requests": 3}
+    )
+    cluster.wait_for_phase("elastic", "idle")
+    wait_for(lambda: not cluster.placement_groups())
+    gate = tmp_path / "gate"
+    with ThreadPoolExecutor(8) as pool:
+        held = [pool.submit(answer, cluster, "elastic", user=str(gate)) for _ in range(3)]
+        cluster.wait_for_replicas("elastic", 2)
+        replicas = cluster.replicas("elastic")
+        held += [pool.submit(answer, cluster, "elastic", user=str(gate)) for _ in range(4)]
+        cluster.wait_until("elastic", lambda model: (model["in_flight"], model["queued"]) == (7, 3))
+        shed = [cluster.complete("elastic") for _ in range(50)]
+        assert {(response.status_code, response.headers["Retry-After"]) for response in shed} == {(429, "1")}
+        assert all(map(alive, replicas))
+        gate.touch()
+        assert [each.result() for each in held] == [counted(4)] * 7
+    cluster.wait_for_replicas("elastic", 0)
+    wait_for(lambda: ray.available_resources().get("CPU") == 3 and not cluster.placement_groups())
+
+
+def test_updates(cluster, tmp_path):
+    cluster.deploy(builder=FAKE, changing={}, bystander={})
+    old, bystander = describe(cluster, "changing"), describe(cluster, "bystander")
+    wait_for(lambda: len(cluster.placement_groups()) == 2)
+
+    # With a device to spare, the old replica serves until the new one is ready, and then finishes its stream.
+    with cluster.stream("changing", max_tokens=8, user=str(tmp_path / "gate")) as stream:
+        received = [next(stream)]
+        cluster.deploy(keep=True, builder=FAKE, changing={"checkpoint": str(ZARR.path)})
+
+        def replaced():
+            assert cluster.models()["changing"]["phase"] == "ready"
+            return describe(cluster, "changing")["options"]["model"] != old["options"]["model"]
+
+        wait_for(replaced)
+        cluster.wait_until("changing", lambda model: model["replicas"]["stopping"] == 1)
+        (tmp_path / "gate").touch()
+        received += stream
+    assert (text_of(received), received[-1]) == (counted(8), "[DONE]")
+    cluster.wait_for_replicas("changing", 1)
+
+    # A broken update leaves the old version serving, and even replaced when it dies.
+    good = describe(cluster, "changing")
+    cluster.deploy(keep=True, builder=FAKE, changing={"checkpoint": str(tmp_path / "absent.nemo")})
+    assert (
+        cluster.wait_until("changing", lambda model: "absent.nemo" in (model["last_error"] or ""))["phase"] == "ready"
+    )
+    cluster.replicas("changing")[0].kill()
+    assert describe(cluster, "changing")["options"] == good["options"]
+
+    # So does one whose engine cannot start.
+    cluster.deploy(keep=True, builder=FAKE, changing={"engine": {"fail": "a bad option"}})
+    assert (
+        cluster.wait_until("changing", lambda model: "a bad option" in (model["last_error"] or ""))["phase"] == "ready"
+    )
+    assert describe(cluster, "changing")["options"] == good["options"]
+
+    # With no room beside the old replica, it goes first.
+    cluster.deploy(keep=True, builder=FAKE, changing={"cpus_per_worker": 2})
+    wait_for(lambda: describe(cluster, "changing")["bundles"] == {"0": {"CPU": 2}})
+    assert describe(cluster, "bystander")["pid"] == bystander["pid"]
+
+
+def test_losing_a_converter_or_a_node(cluster, tmp_path):
+    kind = {"num_cpus": 0, "num_gpus": 1, "resources": {"accelerator_type:L4": 1}}
+    nodes = {node.node_id: node for node in (cluster.add_node(**kind) for _ in range(2))}
+    cluster.deploy(builder=FAKE, pair={"device": "cuda", "accelerator_type": "L4", "autoscaling": {"min_replicas": 2}})
+    cluster.wait_for_replicas("pair", 2)
+    (converter,) = cluster.processes("ray::ServeReplica:pair:Converter")
+    converter.kill()
+    assert answer(cluster, "pair") == counted(4)
+
+    with cluster.stream("pair", max_tokens=8, user=str(tmp_path / "gate")) as stream:
+        received = [next(stream)]
+        busy = wait_for(lambda: (facts := describe(cluster, "pair"))["generating"] and facts)
+        cluster.nodes.remove_node(nodes[busy["nodes"]["0"]], allow_graceful=False)
+        wait_for(lambda: not Path(f"/proc/{busy['pid']}/cwd").exists())
+        (tmp_path / "gate").touch()
+        received += stream
+    assert (text_of(received), received[-1]) == (counted(8), "[DONE]")
+    assert len({event["created"] for event in received[:-1]}) == 1
+    assert cluster.wait_until("pair", lambda model: model["resources"])["phase"] == "ready"
+
+
+def test_a_request_that_kills_replicas_is_given_up(cluster):
+    cluster.deploy(builder=FAKE, trio={"autoscaling": {"min_replicas": 3}})
+    cluster.wait_for_replicas("trio", 3)
+    replicas = cluster.replicas("trio")
+    response = cluster.complete("trio", "poison")
+    assert (response.status_code, response.json()["error"]["code"]) == (503, "replica_lost")
+    assert any(map(alive, replicas))
+    assert answer(cluster, "trio") == counted(4)
+
+
+def test_a_source_that_is_down_is_waited_for(cluster):
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    port = free_port()
+    cluster.deploy(builder=FAKE)
+    credentials = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
+    environment = credentials | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_MAX_ATTEMPTS": "1"}
+    args = {"checkpoint": "s3://models/atlas.nemo", "cache_dir": str(cluster.folder / "cache")}
+    remote = {
+        "name": "remote",
+        "import_path": FAKE,
+        "route_prefix": None,
+        "args": args,
+        "runtime_env": {"env_vars": environment},
+    }
+
+    # The store keeps its objects while it is down, since moto holds them in this process.
+    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    server.start()
+    store = s3fs.S3FileSystem(key="test", secret="test", endpoint_url=environment["AWS_ENDPOINT_URL"])
+    store.mkdir("models")
+    store.put(str(ATLAS.path), "models/atlas.nemo")
+    server.stop()
+    server._server.server_close()
+
+    cluster.applications["remote"] = remote
+    cluster.deploy(keep=True)
+    response = cluster.complete("remote")
+    assert response.status_code == 503
+    assert "keeps trying" in response.text
+    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    server.start()
+    try:
+        cluster.wait_for_phase("remote", "ready")
+    finally:
+        server.stop()
+    assert answer(cluster, "remote") == counted(4)
