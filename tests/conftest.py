@@ -1,5 +1,10 @@
+import os
+
 import pytest
 from hypothesis import settings
+
+# This process joins several clusters, and Ray settles once whether it sends a token.
+os.environ["RAY_AUTH_MODE"] = "disabled"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")

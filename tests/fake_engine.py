@@ -42,7 +42,7 @@ class FakeBackend:
         devices = {name: os.environ.get(name) for name in os.environ if "VISIBLE" in name}
         group = ray.util.placement_group_table(ray.util.get_current_placement_group())
         facts = {"pid": os.getpid(), "options": self.options, "devices": devices, "bundles": group["bundles"]}
-        return JSONResponse(facts | {"nodes": group["bundles_to_node_id"], "generating": self.generating})
+        return JSONResponse(facts | {"nodes": group["bundles_to_node_id"]})
 
     async def complete(self, request):
         body = await request.json()
@@ -53,7 +53,7 @@ class FakeBackend:
     async def events(self, body):
         created = time.time_ns()
         async for text in self.count(body):
-            event = {"created": created, "choices": [{"text": text}]}
+            event = {"created": created, "pid": os.getpid(), "choices": [{"text": text}]}
             yield f"data: {json.dumps(event, separators=(',', ':'))}\n\n"
         yield "data: [DONE]\n\n"
 

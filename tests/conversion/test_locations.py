@@ -228,7 +228,7 @@ def test_remote_reads_are_parallel_and_retried(s3, same_as, tmp_path, monkeypatc
         return await cat_file(self, path, start=start, end=end)
 
     def meet_another_reader(what, attempt, retry=remote.with_retries):
-        if what.endswith("word_embeddings.weight/0.0") or what.endswith("linear_qkv.layer_norm_weight/0.0"):
+        if what.endswith(("word_embeddings.weight/0.0", "linear_qkv.layer_norm_weight/0.0")):
             two_at_once.wait()
         return retry(what, attempt)
 

@@ -19,8 +19,10 @@ from nemoserve import convert
 from tests.references import ATLAS, TRAINED, ZARR, Reference, edit_config
 
 FRAGMENTS = [
-    *"the capital of France is Paris What isn't I'll DON'T camelCase 12345 3.14 é e\u0301 Ünïcödé ß ﬁ ½ Ａ".split(),
-    *"日本語 中文 한국어 привет مرحبا 🙂 👩‍👩‍👧 🇫🇷 ▁ <s> </s> <unk> <bos> <0x41> <extra_id_1> <|endoftext|> a+b".split(),
+    *"the capital of France is Paris What isn't I'll DON'T camelCase 12345 3.14 é e\u0301 Ünïcödé".split(),
+    *"ß ﬁ ½ Ａ".split(),
+    *"日本語 中文 한국어 привет مرحبا 🙂 👩‍👩‍👧 🇫🇷".split(),
+    *"▁ <s> </s> <unk> <bos> <0x41> <extra_id_1> <|endoftext|> a+b".split(),
     *[" ", "  ", "   ", "     ", "\n", "\n\n", "\r\n", "\t", "\u00a0", "\u3000"],
 ]
 TEXTS = st.lists(st.sampled_from(FRAGMENTS) | st.text(st.characters(codec="utf-8"), max_size=4), max_size=12).map(

@@ -8,7 +8,7 @@ from tests.service.harness import RayCluster
 def cluster(tmp_path_factory):
     """A head with no devices. Each module adds the nodes that it needs."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(ROOT))
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=":")
         cluster = RayCluster(tmp_path_factory.mktemp("cluster"))
         try:
             cluster.add_node(num_cpus=0, num_gpus=0)

@@ -110,7 +110,8 @@ class Terminal(Endpoint):
 
     def start(self, command, folder, **environment):
         self._log = folder / "terminal.log"
-        environment = os.environ | {"RAY_ADDRESS": "local", "NEMOSERVE_CACHE_DIR": str(folder / "cache")} | environment
+        as_a_user = {name: value for name, value in os.environ.items() if name != "RAY_AUTH_MODE"}
+        environment = as_a_user | {"RAY_ADDRESS": "local", "NEMOSERVE_CACHE_DIR": str(folder / "cache")} | environment
         with open(self._log, "wb") as log:
             self.process = psutil.Popen(
                 command,

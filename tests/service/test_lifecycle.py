@@ -2,8 +2,8 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import psutil
 import pytest
 import ray
 
@@ -165,7 +165,8 @@ def test_updates(cluster, tmp_path):
 
 def test_losing_a_converter_or_a_node(cluster, tmp_path):
     kind = {"num_cpus": 0, "num_gpus": 1, "resources": {"accelerator_type:L4": 1}}
-    nodes = {node.node_id: node for node in (cluster.add_node(**kind) for _ in range(2))}
+    added = [cluster.add_node(**kind) for _ in range(2)]
+    nodes = {node.all_processes["raylet"][0].process.pid: node for node in added}
     cluster.deploy(builder=FAKE, pair={"device": "cuda", "accelerator_type": "L4", "autoscaling": {"min_replicas": 2}})
     cluster.wait_for_replicas("pair", 2)
     (converter,) = cluster.processes("ray::ServeReplica:pair:Converter")
@@ -174,9 +175,9 @@ def test_losing_a_converter_or_a_node(cluster, tmp_path):
 
     with cluster.stream("pair", max_tokens=8, user=str(tmp_path / "gate")) as stream:
         received = [next(stream)]
-        busy = wait_for(lambda: (facts := describe(cluster, "pair"))["generating"] and facts)
-        cluster.nodes.remove_node(nodes[busy["nodes"]["0"]], allow_graceful=False)
-        wait_for(lambda: not Path(f"/proc/{busy['pid']}/cwd").exists())
+        replica = psutil.Process(received[0]["pid"])
+        cluster.nodes.remove_node(nodes[replica.ppid()], allow_graceful=False)
+        wait_for(lambda: not alive(replica))
         (tmp_path / "gate").touch()
         received += stream
     assert (text_of(received), received[-1]) == (counted(8), "[DONE]")

@@ -21,14 +21,15 @@ class Janitor:
 
     def __init__(self) -> None:
         # -P keeps this folder off the import path, and running the file keeps the package's imports out.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", __file__, str(os.getpid())], stdin=subprocess.PIPE, bufsize=0
-        )
+        command = [sys.executable, "-P", __file__, str(os.getpid())]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
 
     def settle(self) -> None:
         """Start-up is over: the janitor takes a last look, and then sleeps."""
         assert self._process.stdin
+        assert self._process.stdout
         self._process.stdin.write(b"\n")
+        self._process.stdout.read(1)
 
 
 def _segments(process: psutil.Process) -> set[str]:
@@ -50,6 +51,8 @@ def _watch(owner: psutil.Process) -> None:
     while not select.select([sys.stdin], [], [], _LOOK_INTERVAL_S)[0]:
         look()
     look()
+    with suppress(BrokenPipeError):
+        os.write(1, b"\n")
     sys.stdin.buffer.read()
     look()
     for process in family - {owner}:

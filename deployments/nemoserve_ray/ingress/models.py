@@ -24,6 +24,7 @@ class Model:
         self.seen = Observation()
         self.condition = Condition(Phase.PREPARING)
         self.in_flight = 0
+        self.retried = self.resumed = 0  # Requests sent again, and streams continued, after a replica was lost.
         self._deployed = asyncio.Event()
         self._waiting: dict[asyncio.Timeout, float] = {}  # Since when each request has had no replica.
 
@@ -113,6 +114,8 @@ class Model:
             },
             "in_flight": self.in_flight,
             "queued": max(0, self.in_flight - self._room),
+            "retried": self.retried,
+            "resumed": self.resumed,
             "resources": self.condition.resources,
             "last_error": self.condition.last_error,
         }

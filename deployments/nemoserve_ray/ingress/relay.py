@@ -46,7 +46,10 @@ class Relay:
                     message = f"The replica was lost ({error}), and the request {why}. Send it again."
                     raise ApiError(503, "replica_lost", message, retry_after_s=1) from None
             retries += 1
-            if self._head:
+            if self._head is None:
+                self._model.retried += 1
+            else:
+                self._model.resumed += 1
                 call = call._replace(
                     resumption=Resumption(list(self._token_ids), self._head.engine_identity, self._created)
                 )

@@ -1,0 +1,137 @@
+"""Parallel layouts, families and scaling, on real vLLM."""
+
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import ray
+
+from tests.references import TRAINED, Reference
+from tests.service.harness import alive, wait_for
+
+pytestmark = pytest.mark.slow
+
+FAMILIES = {
+    "mistral": "nemo2-mistral-window",
+    "mixtral": "nemo2-mixtral-ep2",
+    "gemma": "nemo1-gemma-zarr",
+    "starcoder2": "nemo2-starcoder2-tp2",
+    "qwen2": "nemo2-qwen2",
+    "qwen3": "bridge-qwen3",
+    "nemotron": "nemo2-nemotron",
+}
+
+
+def model(reference=TRAINED, tp=1, pp=1, **more):
+    layout = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp}
+    return {"checkpoint": str(reference.path), "dtype": "float32", **layout, **more}
+
+
+def clear(cluster):
+    cluster.deploy()
+    wait_for(lambda: not cluster.placement_groups())
+
+
+def nodes_used(cluster):
+    (group,) = cluster.placement_groups()  # The engine asked for none of its own.
+    return set(group["bundles_to_node_id"].values())
+
+
+def engine_segments():
+    return {name for name in os.listdir("/dev/shm") if not name.startswith("plasma")}
+
+
+def test_stages_span_two_nodes(cluster):
+    nodes = [cluster.add_node(num_cpus=2, num_gpus=0) for _ in range(2)]
+    cluster.deploy(llama=model(tp=2, pp=2))
+    cluster.assert_greedy("llama", TRAINED)
+    assert nodes_used(cluster) == {node.node_id for node in nodes}
+
+    # A worker on the other node hangs while nothing is being asked.
+    (replica,) = cluster.replicas("llama")
+    workers = cluster.processes("ray::CpuWorker")
+    next(worker for worker in workers if worker.ppid() != replica.ppid()).send_signal(signal.SIGSTOP)
+    cluster.wait_until("llama", lambda model: "suspended" in (model["last_error"] or ""))
+    wait_for(lambda: not any(map(alive, [replica, *workers])), lambda: list(filter(alive, workers)))
+    clear(cluster)
+    for node in nodes:
+        cluster.nodes.remove_node(node)
+
+
+@pytest.fixture(scope="module")
+def one_node(cluster):
+    cluster.add_node(num_cpus=4, num_gpus=0)
+
+
+@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 1), (1, 2), (2, 2)])
+def test_layout_gives_the_reference_tokens_and_a_kill_leaves_nothing(cluster, one_node, tp, pp):
+    clear(cluster)
+    segments = engine_segments()
+    cluster.deploy(llama=model(tp=tp, pp=pp))
+    cluster.assert_greedy("llama", TRAINED)
+    assert len(nodes_used(cluster)) == 1
+
+    (replica,), (group,) = cluster.replicas("llama"), cluster.placement_groups()
+    workers = cluster.processes("ray::CpuWorker")
+    assert len(workers) == (tp * pp if tp * pp > 1 else 0)
+    family = [replica, *replica.children(recursive=True), *workers]
+    held = engine_segments() - segments
+    assert held or not workers
+    if (tp, pp) == (1, 2):
+        workers[-1].kill()
+        cluster.wait_until("llama", lambda model: "A replica was replaced" in (model["last_error"] or ""))
+    else:
+        replica.kill()
+    wait_for(lambda: not any(map(alive, family)), lambda: list(filter(alive, family)))
+    wait_for(lambda: not held & engine_segments(), lambda: held & engine_segments(), timeout=60)
+    wait_for(lambda: group["name"] not in [each["name"] for each in cluster.placement_groups()])
+
+
+def test_from_zero_to_two_and_back(cluster, one_node):
+    clear(cluster)
+    free = wait_for(lambda: (free := ray.available_resources()).get("CPU") == 4 and free)
+    scaling = {"min_replicas": 0, "max_replicas": 2, "target_ongoing_requests": 2, "downscale_delay_s": 5}
+    cluster.deploy(llama=model(autoscaling=scaling))
+    cluster.wait_for_phase("llama", "idle")
+    scaled = threading.Event()
+
+    def ask():
+        for _ in range(2000):
+            cluster.assert_greedy("llama", TRAINED)
+            if scaled.is_set():
+                return
+
+    with ThreadPoolExecutor(8) as pool:
+        clients = [pool.submit(ask) for _ in range(8)]
+        try:
+            cluster.wait_for_replicas("llama", 2)
+        finally:
+            scaled.set()
+        for client in clients:
+            client.result()
+    cluster.wait_for_replicas("llama", 0)
+
+    def without_memory(resources):
+        return {name: amount for name, amount in resources.items() if name != "object_store_memory"}
+
+    wait_for(lambda: without_memory(ray.available_resources()) == without_memory(free), ray.available_resources)
+    assert not cluster.processes("VLLM::EngineCore")
+
+
+def test_each_family_gives_its_greedy_tokens(cluster, one_node):
+    clear(cluster)
+    scaling = {"min_replicas": 0, "downscale_delay_s": 5}
+    cluster.deploy(**{family: model(Reference(name), autoscaling=scaling) for family, name in FAMILIES.items()})
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda family: cluster.assert_greedy(family, Reference(FAMILIES[family])), FAMILIES))
+
+
+def test_what_vllm_refuses_reaches_the_client(cluster, one_node):
+    clear(cluster)
+    cluster.deploy(misspelt=model(engine={"max_num_seq": 4}), cramped=model(engine={"kv_cache_memory_bytes": 1000}))
+    assert "Did you mean 'max_num_seqs'" in cluster.complete("misspelt").text
+    response = cluster.complete("cramped")
+    assert response.status_code == 503
+    assert "KV cache" in response.text

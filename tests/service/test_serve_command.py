@@ -1,0 +1,36 @@
+import pytest
+import yaml
+
+from tests.references import ATLAS, ROOT, run_cli
+from tests.service.harness import BIN, Terminal
+
+
+def test_bare_serve_run_prints_a_mistake_once_as_check_does(tmp_path, capsys):
+    config, terminal = yaml.safe_load((ROOT / "serve_config.yaml").read_text()), Terminal()
+    config["http_options"]["port"] = terminal.port
+    del config["applications"][2]
+    config["applications"][1]["args"]["tensor_paralel_size"] = 2
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    message = run_cli(capsys, "check", tmp_path / "config.yaml")[1].strip().removeprefix("nemoserve: atlas: ")
+    terminal.start([BIN / "serve", "run", tmp_path / "config.yaml"], tmp_path)
+    try:
+        terminal.wait_for_text(message)
+        assert message in terminal.wait_for_phase("atlas", "failed")["detail"]
+    finally:
+        stayed = terminal.interrupt()
+    assert (terminal.printed.count(message), stayed) == (1, [])
+    assert "Traceback" not in terminal.printed
+
+
+@pytest.mark.slow
+def test_serve_needs_no_yaml_and_ends_cleanly_in_the_middle_of_a_stream(tmp_path):
+    terminal = Terminal()
+    terminal.start([BIN / "nemoserve", "serve", ATLAS.path, "--port", str(terminal.port)], tmp_path)
+    try:
+        terminal.wait_for_text("curl ")
+        terminal.assert_greedy("atlas", ATLAS)
+        with terminal.stream("atlas", "x", max_tokens=250, ignore_eos=True, n=100) as stream:
+            next(stream)
+            assert terminal.interrupt() == []
+    finally:
+        terminal.interrupt()
