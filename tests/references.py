@@ -35,6 +35,10 @@ class Reference:
         """Where the checkpoint only names its tokenizer."""
         return self.folder / self.expected["tokenizer_dir"] if "tokenizer_dir" in self.expected else None
 
+    @property
+    def base(self):
+        return Reference(self.expected["base"])
+
     def unpacked(self, destination):
         if self.path.is_dir():
             shutil.copytree(self.path, destination)
@@ -43,26 +47,31 @@ class Reference:
                 archive.extractall(destination)
         return destination
 
-    def logit_error(self, converted):
+    def logit_error(self, converted, adapter=None):
         """The largest difference from the logits of the live Megatron model."""
         from safetensors.torch import load_file
 
         expected = load_file(self.folder / "expected.safetensors")
-        return (logits(converted, expected["input_ids"]) - expected["logits"]).abs().max().item()
+        return (logits(converted, expected["input_ids"], adapter) - expected["logits"]).abs().max().item()
 
 
 ATLAS = Reference("atlas")
 ZARR = Reference("nemo1-llama-zarr-tp2")
 TRAINED = Reference("nemo2-llama31-tp2-trained")
+LORA, LORA_TP2 = Reference("nemo1-lora"), Reference("nemo1-lora-tp2")  # Both for ZARR.
 BRIDGE = Reference("bridge-llama32-tp2")
 
 
-def logits(folder, input_ids):
+def logits(folder, input_ids, adapter=None):
     import torch
     from transformers import AutoModelForCausalLM
 
     model, loading = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(loading.values()), loading
+    if adapter:
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, adapter)
     with torch.no_grad():
         return model(input_ids).logits
 
@@ -73,6 +82,15 @@ def edit_config(folder, **changes):
     document = yaml.safe_load(path.read_text())
     document.get("config", document).update(changes)
     path.write_text(yaml.safe_dump(document, sort_keys=False))
+    return folder
+
+
+def edit_adapter_weights(folder, change):
+    """Rewrite the state dict of an unpacked NeMo 1 adapter."""
+    import torch
+
+    path = folder / "model_weights.ckpt"
+    torch.save(change(torch.load(path)), path)
     return folder
 
 

@@ -36,6 +36,17 @@ class ReplicaLostError(NemoserveError):
     """A replica or its engine went away in the middle of a request. Another replica may finish it."""
 
 
+class RefusedError(NemoserveError):
+    """A request that cannot be met as it stands, with the HTTP status and the code that say so."""
+
+    def __init__(self, message: str, status: int, code: str) -> None:
+        super().__init__(message, status, code)  # All of them, so that it survives pickling.
+        self.message, self.status, self.code = message, status, code
+
+    def __str__(self) -> str:
+        return self.message
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append that offers the nearest known spelling, or nothing."""
     spellings = {name.lower(): name for name in known}

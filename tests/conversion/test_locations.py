@@ -181,25 +181,6 @@ def test_a_mistyped_path_gets_the_nearest_name(tmp_path):
         convert(tmp_path / "models/lama.nemo", tmp_path / "out")
 
 
-@pytest.fixture
-def s3(monkeypatch):
-    import s3fs
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    environment = {"ENDPOINT_URL": "http://{}:{}".format(*server.get_host_and_port()), "EC2_METADATA_DISABLED": "true"}
-    for name, value in (environment | {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test"}).items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    monkeypatch.setattr(remote, "RETRY_DELAYS_S", (0, 0, 0))
-    s3fs.S3FileSystem.clear_instance_cache()
-    store = s3fs.S3FileSystem(use_listings_cache=False)
-    store.mkdir("models")
-    yield store
-    store.rm("models", recursive=True)
-    server.stop()
-
-
 def test_s3_files_and_folders(s3, same_as, tmp_path):
     s3.put(str(ZARR.path), "models/mon modèle.nemo")
     s3.put(str(TRAINED.path), "models/run", recursive=True)

@@ -95,7 +95,7 @@ def local_blob(path: str) -> Blob:
             raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
 
     stat = os.stat(path)
-    stamp = f"{os.path.realpath(path)} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    stamp = f"{path} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
     return Blob(path, stat.st_size, read_at, stamp=stamp)
 
 

@@ -29,6 +29,8 @@ class Container:
         for path in CONFIG_FILES:
             if path in self.files:
                 return config_text(self.files[path]), self.files[path].name
+        if "adapter_config.json" in self.files:
+            raise adapter_error(self.name)
         if re.search(r"(^|/)(iter_\d+|release)$", self.name) or any("model_optim_rng" in path for path in self.files):
             raise UnsupportedError(
                 f"{self.name} has no run_config.yaml, so it is a plain Megatron-LM checkpoint, which is not "
@@ -52,6 +54,12 @@ class Container:
             f"The weights of {self.name} are missing: it has no .metadata, .zarray or .ckpt file. Copy the whole "
             "checkpoint again, hidden files included."
         )
+
+
+def adapter_error(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} is an adapter, not a whole model. Name its base by `--base`, or list it under the base's `adapters`."
+    )
 
 
 def config_text(blob: Blob) -> str:

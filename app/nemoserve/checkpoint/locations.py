@@ -3,8 +3,11 @@
 import os
 import posixpath
 import re
+import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nemoserve.checkpoint import hub
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
 
 CONFIG_FILES = ("model_config.yaml", "context/model.yaml", "run_config.yaml")
 _LATEST_ITERATION = "latest_checkpointed_iteration.txt"
-_MAX_DEPTH = 6
+MAX_DEPTH = 6
 _WEIGHTS_MARKER = re.compile(
     r"(?:(.*?)/)??(?:(?:model_)?weights/)?"
     r"(?:\.metadata|[^/]+/\.zarray|(?:mp|tp)_rank_[^/]+/[^/]+\.(?:ckpt|pt))"
@@ -35,7 +38,7 @@ class Located:
     def refuse_if_changed(self) -> None:
         """Slices read before and after a rewrite would add up to a model that nobody trained."""
         store, path = store_of(self.name)
-        now = store.file(path) or store.tree(path, _MAX_DEPTH)
+        now = store.file(path) or store.tree(path, MAX_DEPTH)
         if not set(stamps(self.content)) <= set(stamps(now)):
             raise CheckpointError(f"{self.name} changed while it was being read. Try again once it is written.")
 
@@ -46,7 +49,9 @@ def stamps(files: Tree | Blob) -> list[str]:
 
 class LocalStore:
     def file(self, path: str) -> Blob | None:
-        return local_blob(path) if os.path.isfile(path) else None
+        with suppress(FileNotFoundError):  # It may go between the two looks.
+            return local_blob(path) if os.path.isfile(path) else None
+        return None
 
     def tree(self, path: str, depth: int) -> Tree:
         tree: Tree = {}
@@ -58,6 +63,12 @@ class LocalStore:
                 if not name.startswith("._") and (blob := self.file(os.path.join(folder, name))):
                     tree[posixpath.normpath(f"{relative}/{name}")] = blob
         return tree
+
+    def move_in(self, file: Path, path: str) -> None:
+        file.rename(path)
+
+    def remove(self, path: str) -> None:
+        shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
 
     def missing(self, path: str) -> ConfigError:
         if os.path.isdir(path):
@@ -91,7 +102,7 @@ def locate(location: str, *, accept_hugging_face: bool = False) -> Located:
         path = parent
     elif name in ("weights", "model_weights", "context") and any(store.file(f"{parent}/{f}") for f in CONFIG_FILES):
         path = parent
-    if not (tree := store.tree(path, _MAX_DEPTH)):
+    if not (tree := store.tree(path, MAX_DEPTH)):
         raise store.missing(path)
     if accept_hugging_face and is_hugging_face(tree):
         return Located(path, tree, hugging_face=True)
@@ -151,6 +162,7 @@ def _candidates(names: Collection[str]) -> list[str]:
     lone_weights = {name for name in names if name.lower().endswith(".ckpt")}
     # A config with no weights, such as a copy published beside a .nemo file, does not hide the checkpoint.
     whole = {folder for folder in folders if folder in weights or posixpath.join(folder, "model_weights.ckpt") in names}
+    whole |= {posixpath.dirname(name) for name in names if posixpath.basename(name) == "adapter_config.json"}
     if "" in whole:
         return [""]
     return sorted(whole | files or folders or weights or lone_weights)

@@ -3,8 +3,10 @@
 import json
 import re
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from nemoserve.checkpoint.settings import Settings, flag, text
+from nemoserve.checkpoint.settings import Settings, flag, text, texts
+from nemoserve.errors import UnsupportedError
 
 _CHAT_MARKERS = {
     "system_turn_start": "<extra_id_0>",
@@ -41,8 +43,19 @@ class PromptFormat:
     add_bos: bool | None = None
     stops: tuple[str, ...] = ()
 
+    FORMAT_VERSION: ClassVar[int] = 1
 
-def read_prompt_format(settings: Settings) -> PromptFormat:
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "PromptFormat":
+        if (version := fields["format_version"]) != cls.FORMAT_VERSION:
+            raise UnsupportedError(f"The adapter's prompt format has version {version}. Upgrade nemoserve to read it.")
+        template, add_bos = fields["chat_template"], fields["add_bos"]
+        return cls(
+            template and text(template), None if add_bos is None else flag(add_bos), tuple(texts(fields["stops"]))
+        )
+
+
+def read_prompt_format(settings: Settings, *, spell_bos: bool = True) -> PromptFormat:
     if settings.get(flag, "data.chat", default=None):
         markers = {
             name: settings.get(text, f"data.chat_prompt_tokens.{name}", default=default)
@@ -60,7 +73,7 @@ def read_prompt_format(settings: Settings) -> PromptFormat:
     if not has_label or len(around) != 2:  # A message cannot fill several fields; completions still work.
         return PromptFormat(add_bos=add_bos)
     # The space before the label belongs to the answer's first token.
-    constants = {"before": around[0], "after": around[1].rstrip(" "), "add_bos": bool(add_bos)}
+    constants = {"before": around[0], "after": around[1].rstrip(" "), "add_bos": bool(add_bos and spell_bos)}
     return PromptFormat(_with_constants(_INSTRUCTION_TEMPLATE, constants), add_bos)
 
 

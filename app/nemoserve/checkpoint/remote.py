@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import fsspec
@@ -32,7 +34,7 @@ def with_retries(what: str, attempt: Callable[[], T]) -> T:
 
 
 class RemoteStore:
-    """The same three questions as `LocalStore` answers, for URLs."""
+    """`LocalStore`, for URLs."""
 
     def __init__(self, url: str) -> None:
         try:
@@ -50,6 +52,15 @@ class RemoteStore:
         found = with_retries(url, lambda: self._fs.find(root, maxdepth=depth, detail=True))
         paths = {name.removeprefix(root).lstrip("/"): info for name, info in found.items() if not name.endswith("/")}
         return {path: self._blob(f"{url}/{path}", info) for path, info in paths.items()}
+
+    def move_in(self, file: Path, url: str) -> None:
+        with_retries(url, lambda: self._fs.put_file(str(file), url))
+        file.unlink()
+
+    def remove(self, url: str) -> None:
+        # Object by object, because `rm` would read a name such as `a[1]` as a pattern.
+        for name in with_retries(url, lambda: self._fs.find(url)):
+            with_retries(url, partial(self._fs.rm_file, name))
 
     def missing(self, url: str) -> ConfigError:
         return ConfigError(f"{url} does not exist or is empty. Check the bucket and the path.")

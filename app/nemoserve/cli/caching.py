@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> None:
     print(f"{root} holds {len(entries)} model(s), {size_text(sum(entry.size for entry in entries))}.")
     rows = [
         (
-            ", ".join(entry.sources) or "-",
+            ", ".join(entry.sources) or "(adapters)",
             size_text(entry.size),
             "now" if entry.in_use else time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used)),
             entry.folder.relative_to(root),

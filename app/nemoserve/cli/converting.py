@@ -9,6 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from nemoserve.cli.common import conversion_flags, size_text
+from nemoserve.conversion.jobs import Job
 from nemoserve.conversion.output import convert
 from nemoserve.conversion.planning import resolve_options
 from nemoserve.conversion.verification import verify
@@ -17,19 +18,28 @@ from nemoserve.conversion.writing import Progress
 
 def run_convert(arguments: Namespace) -> None:
     with _progress_bar("converting") as progress:
-        folder = convert(arguments.checkpoint, arguments.out, progress=progress, **conversion_flags(arguments))
+        folder = convert(
+            arguments.checkpoint,
+            arguments.out,
+            base=arguments.base,
+            merge=arguments.merge,
+            progress=progress,
+            **conversion_flags(arguments),
+        )
     print(f"Wrote {folder}")
 
 
 def run_verify(arguments: Namespace) -> None:
     options = resolve_options(**conversion_flags(arguments))
     with _progress_bar("comparing") as progress:
-        plan = verify(arguments.checkpoint, Path(arguments.out).expanduser(), options, progress)
+        job = Job.of(arguments.checkpoint, arguments.base, arguments.merge)
+        plan = verify(job, Path(arguments.out).expanduser(), options, progress)
     tensors = f"{len(plan.weights.targets)} tensors ({size_text(plan.weight_bytes)})"
     print(f"{arguments.out} is the checkpoint's model: {tensors} and every setting are equal.")
-    if plan.options.overrides:
-        print(f"It was converted with these corrections: {dict(plan.options.overrides)}")
-    if plan.options.tokenizer is not None and options.tokenizer is None:
+    used = plan.provenance()["options"]
+    if used["overrides"]:
+        print(f"It was converted with these corrections: {used['overrides']}")
+    if used["tokenizer_supplied"] and options.tokenizer is None:
         print(
             "Its tokenizer was supplied apart, and is unchanged since. Add --tokenizer to compare it with its source."
         )

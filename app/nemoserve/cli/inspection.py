@@ -7,30 +7,47 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from nemoserve.checkpoint.locations import locate
 from nemoserve.cli.common import conversion_flags, print_table, size_text
+from nemoserve.conversion.adapters.planning import AdapterPlan
 from nemoserve.conversion.documents import generation_config
-from nemoserve.conversion.planning import Plan, make_plan, resolve_options
+from nemoserve.conversion.jobs import Job
+from nemoserve.conversion.planning import Plan, resolve_options
+from nemoserve.conversion.product import Product
 from nemoserve.errors import NemoserveError
 
 
 def run(arguments: Namespace) -> None:
     try:
         options = resolve_options(**conversion_flags(arguments))
-        located = locate(arguments.checkpoint)
-        report = {
-            "checkpoint": located.name,
-            "converts": True,
-            **_describe(make_plan(located, options, for_listing=True)),
-        }
+        job = Job.of(arguments.checkpoint, arguments.base, None)
+        plan = job.plan(options, for_listing=True)
     except NemoserveError as error:
         if arguments.json:
             print(json.dumps({"checkpoint": arguments.checkpoint, "converts": False, "reason": str(error)}, indent=2))
         raise
+    report = {"checkpoint": job.source.name, "converts": True}
+    report |= _describe(plan) if isinstance(plan, Plan) else _describe_adapter(plan)
     if arguments.json:
         print(json.dumps(report, indent=2))
-    else:
+    elif isinstance(plan, Plan):
         _print(report)
+    else:
+        print_table([(key, json.dumps(value)) for key, value in report.items()])
+
+
+def _describe_adapter(plan: Product) -> dict[str, Any]:
+    assert isinstance(plan, AdapterPlan)
+    lora = plan.lora
+    return {
+        "adapter": lora.kind,
+        "rank": lora.rank,
+        "scale": lora.scale,
+        "modules": dict(Counter(module.rsplit(".", 1)[-1] for module in lora.pairs)),
+        "output_bytes": plan.weight_bytes,
+        "own_chat_template": lora.prompt.chat_template is not None,
+        "add_bos": lora.prompt.add_bos,
+        "stop_strings": lora.prompt.stops,
+    }
 
 
 def _describe(plan: Plan) -> dict[str, Any]:

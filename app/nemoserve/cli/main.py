@@ -44,6 +44,11 @@ def build_parser() -> argparse.ArgumentParser:
     _add_checkpoint(verify)
     verify.add_argument("out", metavar="OUT", help="the converted folder")
 
+    for subparser in (inspect, convert, verify):
+        subparser.add_argument("--base", metavar="CHECKPOINT", help="the model of which CHECKPOINT is a LoRA adapter")
+    for subparser in (convert, verify):
+        subparser.add_argument("--merge", metavar="ADAPTER", help="a LoRA adapter to fold into the model")
+
     cache = command("cache", "caching:run", "list or prune the conversion cache")
     cache.add_argument("action", nargs="?", choices=("list", "prune"), default="list")
     cache.add_argument("--cache-dir", help="default: $NEMOSERVE_CACHE_DIR, else ~/.cache/nemoserve")
@@ -56,6 +61,10 @@ def build_parser() -> argparse.ArgumentParser:
     serve = command("serve", "serving:run", "serve one model, with no YAML")
     _add_checkpoint(serve)
     serve.add_argument("--name", help="what clients send as `model` (default: from the checkpoint's name)")
+    serve.add_argument(
+        "--lora", action="append", default=[], type=_adapter, metavar="NAME=PATH", help="may be repeated"
+    )
+    serve.add_argument("--adapter-dir", metavar="FOLDER", help="serve whatever adapter lands here")
     serve.add_argument("--host", default="127.0.0.1")
     serve.add_argument("--port", type=int, default=8000)
     serve.add_argument("--device", help="auto, cuda, cpu or neuron")
@@ -83,6 +92,13 @@ def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="correct a recorded setting, such as seq_length=8192; may be repeated",
     )
+
+
+def _adapter(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not (name and path):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=PATH, such as support=/adapters/support.nemo")
+    return name, path
 
 
 def _setting(text: str) -> tuple[str, object]:

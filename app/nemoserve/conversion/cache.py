@@ -1,6 +1,7 @@
 """The conversion cache: folders named by their content, published by rename, and never changed afterwards.
 
 v1/models/<plan>-<weights>/   a model. <plan> digests all but the weights' bytes, and <weights> digests those
+v1/adapters/<scope>/          the adapters of one served model: see `adapters.store`
 v1/sources/<fingerprint>      which model these files, unchanged since, and these options gave
 v1/staging/<plan>/            a conversion under way, or the remains of a killed one
 v1/locks/                     a lock for each plan, and a lease and a reservation for each model
@@ -15,16 +16,16 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from blake3 import blake3
 
 from nemoserve.checkpoint.blobs import Blob, Tree
 from nemoserve.checkpoint.locations import Located, locate, stamps
-from nemoserve.conversion.manifest import build_manifest
+from nemoserve.conversion.manifest import build_manifest, digest_of
 from nemoserve.conversion.planning import Options, Plan, make_plan
 from nemoserve.conversion.streaming import stream_weights
-from nemoserve.conversion.writing import Progress, durable_file, require_space, write_model, writing_to
+from nemoserve.conversion.writing import Progress, durable_file, require_space, write_product, writing_to
 
 LAYOUT = "v1"
 # Raise it when a correction changes what the same source converts to, so that sources are looked at afresh.
@@ -51,8 +52,8 @@ class Entry:
 class Cache:
     def __init__(self, root: Path) -> None:
         self._root = root.expanduser().absolute()
-        self._models, self._sources, self._staging, self._locks = (
-            self._root / LAYOUT / name for name in ("models", "sources", "staging", "locks")
+        self._models, self._adapters, self._sources, self._staging, self._locks = (
+            self._root / LAYOUT / name for name in ("models", "adapters", "sources", "staging", "locks")
         )
 
     def prepare(self, checkpoint: str, options: Options, progress: Progress | None = None) -> Prepared:
@@ -61,7 +62,7 @@ class Cache:
         if located.hugging_face and "://" not in located.name:
             return Prepared(Path(located.name), converted=False)
         files = [stamps(files) for files in (located.content, located.beside, options.tokenizer or {})]
-        source = self._sources / _digest([CONVERTER_REVISION, files, options.record()])
+        source = self._sources / digest_of([CONVERTER_REVISION, files, options.record()])
         with writing_to(self._root):
             for folder in (self._models, self._sources, self._staging, self._locks):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -82,18 +83,18 @@ class Cache:
     def _convert(self, located: Located, options: Options, progress: Progress | None) -> Prepared:
         plan = make_plan(located, options, scratch=self._staging)
         manifest = build_manifest(plan, {})
-        plan_key = _digest([manifest[section] for section in ("options", "tensors", "files")])
+        plan_key = digest_of([manifest[section] for section in ("options", "tensors", "files")])
         with self._locked(plan_key):
             # Only where a model of the same plan exists is it worth reading the weights just to name them.
             if any(self._models.glob(f"{plan_key}-*")):
-                folder = self._models / f"{plan_key}-{_digest(_tensor_digests(plan))}"
+                folder = self._models / f"{plan_key}-{digest_of(_tensor_digests(plan))}"
                 located.refuse_if_changed()
                 if self._touch(folder):
                     return Prepared(folder, converted=False)
 
             def write(staging: Path) -> str:
-                tensors = write_model(plan, staging, progress)["tensors"]
-                return _digest({name: tensor["blake3"] for name, tensor in tensors.items()})
+                tensors = write_product(plan, staging, progress)["tensors"]
+                return digest_of({name: tensor["blake3"] for name, tensor in tensors.items()})
 
             return self._publish(plan_key, located, write)
 
@@ -125,6 +126,14 @@ class Cache:
             pass
         return True
 
+    def adapters_folder(self, model: str, base_fingerprint: str) -> Path:
+        """It is leased and pruned as a model's folder is."""
+        folder = self._adapters / digest_of([model, base_fingerprint])
+        with writing_to(self._root):
+            for each in (folder, self._staging, self._locks):
+                each.mkdir(parents=True, exist_ok=True)
+        return folder
+
     def reserve(self, folder: Path) -> None:
         """Keep a model from being pruned in the moments before a lease is taken on it."""
         if folder.parent == self._models:
@@ -132,7 +141,7 @@ class Cache:
 
     def lease(self, folder: Path) -> IO[bytes] | None:
         """Keep a model from being pruned until the result is closed, or its process ends in whatever way."""
-        if folder.parent != self._models:
+        if folder.parent not in (self._models, self._adapters) or not folder.exists():
             return None
         lease = open(self._locks / folder.name, "rb" if (self._locks / folder.name).exists() else "w+b")  # noqa: SIM115
         fcntl.flock(lease, fcntl.LOCK_SH)
@@ -143,10 +152,10 @@ class Cache:
     def entries(self) -> list[Entry]:
         records = [_read_source(path) for path in self._sources.glob("*")]
         entries = []
-        for folder in sorted(self._models.glob("*")):
+        for folder in sorted([*self._models.glob("*"), *self._adapters.glob("*")]):
             with self._locked(folder.name, wait=False) as free:
                 sources = sorted({record["checkpoint"] for record in records if record.get("model") == folder.name})
-                size = sum(file.stat().st_size for file in folder.iterdir())
+                size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
                 entries.append(Entry(folder, size, folder.stat().st_mtime, not free or self._reserved(folder), sources))
         return entries
 
@@ -184,10 +193,6 @@ class Cache:
             except BlockingIOError:
                 held = False
             yield held
-
-
-def _digest(value: Any) -> str:
-    return blake3(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest(16)
 
 
 def _read_source(path: Path) -> dict[str, str]:

@@ -20,11 +20,14 @@ def to_json(document: Any) -> bytes:
 
 
 def model_config(model: Architecture, family: Family, tokenizer: Tokenizer, dtype: str) -> Json:
+    ids = {f"{role}_token_id": tokenizer.role_id(f"{role}_token") for role in ("bos", "eos", "pad")}
+    return architecture_config(model, family) | {"torch_dtype": dtype, "vocab_size": tokenizer.size, **ids}
+
+
+def architecture_config(model: Architecture, family: Family) -> Json:
     return {
         "architectures": [family.architecture],
         "model_type": family.name,
-        "torch_dtype": dtype,
-        "vocab_size": tokenizer.size,
         "num_hidden_layers": model.layers,
         "hidden_size": model.hidden_size,
         "intermediate_size": model.ffn_size,
@@ -37,7 +40,6 @@ def model_config(model: Architecture, family: Family, tokenizer: Tokenizer, dtyp
         # The spellings of transformers 4, which 5 also reads.
         "rope_theta": model.rope_base,
         "rope_scaling": model.rope_scaling,
-        **{f"{role}_token_id": tokenizer.role_id(f"{role}_token") for role in ("bos", "eos", "pad")},
         **family.config(model),
     }
 

@@ -1,34 +1,30 @@
 """`nemoserve.json`: what a conversion decided, and what became of every source tensor."""
 
-from collections import defaultdict
-from dataclasses import asdict
+import json
 from pathlib import Path
 from typing import Any
 
 from blake3 import blake3
 
 from nemoserve.checkpoint.blobs import local_blob
-from nemoserve.conversion.planning import Plan
+from nemoserve.conversion.product import Product
 from nemoserve.errors import OutputError
 
 MANIFEST_FILE = "nemoserve.json"
 FORMAT_VERSION = 1
 
 
-def build_manifest(plan: Plan, tensor_digests: dict[str, str]) -> dict[str, Any]:
-    """It holds no path and no time, so that the same input gives the same bytes."""
-    mapped: dict[str, list[str]] = defaultdict(list)
-    for target in plan.weights.targets:
-        mapped[target.source.key].append(target.name)
-    fates = {key: {"dropped": why} for key, why in plan.weights.dropped.items()} | {
-        key: {"mapped": names} for key, names in mapped.items()
-    }
+def digest_of(value: Any) -> str:
+    return blake3(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest(16)
+
+
+def build_manifest(plan: Product, tensor_digests: dict[str, str]) -> dict[str, Any]:
+    """It holds no path of this machine and no time, so that the same input gives the same bytes."""
+    fates: dict[str, Any] = {key: {"dropped": why} for key, why in plan.weights.dropped.items()}
+    fates |= {key: {"mapped": names} for key, names in plan.weights.claims.items()}
     return {
         "format_version": FORMAT_VERSION,
-        "family": plan.family.name,
-        "source": {"dialect": plan.settings.dialect, "weights": plan.weight_format, "tokenizer": plan.tokenizer.kind},
-        "options": plan.options.record(),
-        "choices": {name: asdict(choice) for name, choice in sorted(plan.settings.choices.items())},
+        **plan.provenance(),
         "source_tensors": dict(sorted(fates.items())),
         "tensors": {
             target.name: {"dtype": target.dtype, "shape": list(target.shape), "blake3": tensor_digests.get(target.name)}

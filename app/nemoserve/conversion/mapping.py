@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nemoserve.checkpoint.architecture import Architecture
 from nemoserve.checkpoint.weights.inventory import Inventory
@@ -14,14 +15,23 @@ from nemoserve.errors import CheckpointError, UnsupportedError
 _EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 
 
+class Update(NamedTuple):
+    """`scale * b @ a`."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
 @dataclass(frozen=True)
 class Target:
-    """A tensor of the output: the source's elements, plus `shift`, as `dtype`."""
+    """A tensor of the output: the source's elements, plus `shift` and `update`, as `dtype`."""
 
     name: str
     source: Tensor
     dtype: str
     shift: float = 0.0
+    update: Update | None = None
 
     @property
     def shape(self) -> Shape:
@@ -36,6 +46,7 @@ class Target:
 class MappedWeights:
     targets: list[Target] = field(default_factory=list)
     dropped: dict[str, str] = field(default_factory=dict)
+    claims: dict[str, list[str]] = field(default_factory=dict)  # Source key -> what it went into.
     must_be_equal: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # A dropped copy, and its original.
 
 
@@ -78,6 +89,8 @@ def map_weights(
             f"(first as {next(iter(unclaimed))}), and leaving weights out would change the model. "
             "If the training config is wrong, correct it with `--set`; otherwise this architecture is not supported."
         )
+    for target in mapped.targets:
+        mapped.claims.setdefault(target.source.key, []).append(target.name)
     return mapped
 
 

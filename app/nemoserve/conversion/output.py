@@ -9,17 +9,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from nemoserve.checkpoint.locations import locate
+from nemoserve.conversion.jobs import Job
 from nemoserve.conversion.manifest import MANIFEST_FILE, read_manifest
-from nemoserve.conversion.planning import make_plan, resolve_options
-from nemoserve.conversion.writing import Progress, write_model, writing_to
+from nemoserve.conversion.planning import resolve_options
+from nemoserve.conversion.writing import Progress, write_product, writing_to
 from nemoserve.errors import OutputError
 
 # Staged inside the folder, because the folder may be a mount point, which cannot be renamed over.
 _STAGING, _PUBLISHING = ".nemoserve-partial", ".nemoserve-publishing"
+_CONFIGS = ("config.json", "adapter_config.json")
 _OUR_FILES = re.compile(
     r"model-\d+-of-\d+\.safetensors|model\.safetensors\.index\.json|chat_template\.jinja"
     r"|(config|generation_config|tokenizer|tokenizer_config|nemoserve)\.json"
+    r"|adapter_model\.safetensors|(adapter_config|prompt_format)\.json"
 )
 
 
@@ -32,9 +34,14 @@ def convert(
     tokenizer: str | Path | None = None,
     training_config: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
+    base: str | Path | None = None,
+    merge: str | Path | None = None,
     progress: Progress | None = None,
 ) -> Path:
     """Convert a NeMo or Megatron-Bridge checkpoint into a folder that transformers and vLLM load, and return it.
+
+    With `base`, `checkpoint` is a LoRA adapter of that model, and the folder is one that PEFT and vLLM load. With
+    `merge`, that adapter is folded into the model.
 
     `out` must be new, empty or an earlier conversion, which is replaced. Raises a `NemoserveError` that names the
     cause and the remedy for whatever cannot be converted exactly.
@@ -45,10 +52,12 @@ def convert(
     options = resolve_options(
         dtype=dtype, model_type=model_type, tokenizer=tokenizer, training_config=training_config, overrides=overrides
     )
-    located = locate(os.fspath(checkpoint))
+    job = Job.of(os.fspath(checkpoint), base, merge)
+    if any(each and Path(each.name).resolve() == folder.resolve() for each in (job.source, job.base, job.merge)):
+        raise OutputError(f"{folder} is also an input, and would be replaced. Choose another folder.")
     with writing_to(folder), _staged(folder) as staging:
-        write_model(make_plan(located, options, scratch=staging), staging, progress)
-        located.refuse_if_changed()
+        write_product(job.plan(options, scratch=staging), staging, progress)
+        job.refuse_if_changed()
     return folder
 
 
@@ -88,11 +97,11 @@ def _refuse_foreign(folder: Path) -> None:
 
 
 def _publish(staging: Path, folder: Path) -> None:
-    """Nothing loads without `config.json`, so it goes first and comes last: a kill never leaves a mixed model."""
+    """Nothing loads without its config, so that goes first and comes last: a kill never leaves a mixed model."""
     (folder / _PUBLISHING).touch()
-    for name in sorted(filter(_OUR_FILES.fullmatch, os.listdir(folder)), key=lambda name: name != "config.json"):
+    for name in sorted(filter(_OUR_FILES.fullmatch, os.listdir(folder)), key=lambda name: name not in _CONFIGS):
         (folder / name).unlink()
-    for name in sorted(os.listdir(staging), key=lambda name: (name == "config.json", name == MANIFEST_FILE)):
+    for name in sorted(os.listdir(staging), key=lambda name: (name in _CONFIGS, name == MANIFEST_FILE)):
         (staging / name).rename(folder / name)
     staging.rmdir()
     (folder / _PUBLISHING).unlink()

@@ -1,15 +1,14 @@
 """Decide everything about a conversion without reading a weight. What can be refused is refused here."""
 
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from nemoserve.checkpoint.architecture import Architecture, read_architecture, refuse_other_models
 from nemoserve.checkpoint.blobs import Blob, Tree
-from nemoserve.checkpoint.container import config_text, open_container
+from nemoserve.checkpoint.container import Container, adapter_error, config_text, open_container
 from nemoserve.checkpoint.locations import Located, store_of
 from nemoserve.checkpoint.prompts import PromptFormat, read_prompt_format
 from nemoserve.checkpoint.settings import Settings, count
@@ -18,8 +17,10 @@ from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
 from nemoserve.checkpoint.weights.per_rank import RankLayout
 from nemoserve.conversion import documents
 from nemoserve.conversion.families import Family, choose_family, named_family
-from nemoserve.conversion.mapping import MappedWeights, embedding_rows, map_weights
-from nemoserve.errors import CheckpointError, ConfigError, UnsupportedError, did_you_mean
+from nemoserve.conversion.mapping import embedding_rows, map_weights
+from nemoserve.conversion.product import Product
+from nemoserve.conversion.shards import INDEX_FILE, Shard, index_document, lay_out
+from nemoserve.errors import CheckpointError, ConfigError, did_you_mean
 
 _DTYPES = {
     "auto": None,
@@ -79,27 +80,23 @@ def resolve_options(
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Product):
     options: Options
     settings: Settings
     weight_format: str
-    remote: bool
     model: Architecture
     family: Family
     tokenizer: Tokenizer
     prompt: PromptFormat
-    weights: MappedWeights
-
-    @property
-    def weight_bytes(self) -> int:
-        return sum(target.nbytes for target in self.weights.targets)
 
     @property
     def dtype(self) -> str:
-        sizes: Counter[str] = Counter()
-        for target in self.weights.targets:
-            sizes[target.dtype] += target.nbytes
-        return sizes.most_common(1)[0][0]
+        """The embedding's. A few other tensors may be wider, to stay exact."""
+        return self.weights.targets[0].dtype
+
+    @property
+    def shards(self) -> list[Shard]:
+        return lay_out(self.weights.targets)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -111,24 +108,37 @@ class Plan:
             "config.json": documents.to_json(self.config),
             "generation_config.json": documents.to_json(documents.generation_config(self.tokenizer, self.prompt)),
             **documents.tokenizer_documents(self.tokenizer, self.prompt, self.family),
+            INDEX_FILE: index_document(self.shards),
         }
+
+    def provenance(self) -> dict[str, Any]:
+        return {
+            "family": self.family.name,
+            "source": {
+                "dialect": self.settings.dialect,
+                "weights": self.weight_format,
+                "tokenizer": self.tokenizer.kind,
+            },
+            "options": self.options.record(),
+            "choices": {name: asdict(choice) for name, choice in sorted(self.settings.choices.items())},
+        }
+
+
+def read_settings(container: Container, options: Options) -> Settings:
+    if options.training_config is None:
+        return Settings(*container.training_config(), options.overrides)
+    return Settings(options.training_config, "The training config given", options.overrides)
 
 
 def make_plan(located: Located, options: Options, scratch: Path | None = None, *, for_listing: bool = False) -> Plan:
     container = open_container(located, scratch, for_listing=for_listing)
-    if options.training_config is None:
-        settings = Settings(*container.training_config(), options.overrides)
-    else:
-        settings = Settings(options.training_config, "The training config given", options.overrides)
+    settings = read_settings(container, options)
     refuse_other_models(settings)
     model = read_architecture(settings)
     family = choose_family(model, settings, options.model_type)
     inventory = container.weights(RankLayout(model.layers, model.gated))
     if inventory.tensors and all("adapter" in name for name in inventory.tensors):
-        raise UnsupportedError(
-            f"{container.name} is an adapter, not a whole model, and adapters are not supported. "
-            "Merge it into its base with NeMo first."
-        )
+        raise adapter_error(container.name)
     tokenizer = find_tokenizer(container, settings, options.tokenizer)
     _check_vocabulary(tokenizer, embedding_rows(inventory), settings)
     prompt = _settle_prompt_format(settings, tokenizer, family)
@@ -136,7 +146,7 @@ def make_plan(located: Located, options: Options, scratch: Path | None = None, *
     settings.refuse_unused_overrides()
     weights = map_weights(inventory, model, family, tokenizer.size, options.dtype)
     remote = any(blob.remote for blob in container.files.values())
-    return Plan(options, settings, inventory.format, remote, model, family, tokenizer, prompt, weights)
+    return Plan(weights, remote, options, settings, inventory.format, model, family, tokenizer, prompt)
 
 
 def _check_vocabulary(tokenizer: Tokenizer, rows: int, settings: Settings) -> None:

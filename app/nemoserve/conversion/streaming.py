@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from nemoserve.checkpoint.weights.tensors import ITEM_SIZES
+from nemoserve.checkpoint.weights.tensors import ITEM_SIZES, Tensor
 from nemoserve.conversion.mapping import Target
-from nemoserve.conversion.planning import Plan
+from nemoserve.conversion.product import Product
 from nemoserve.errors import CheckpointError, UnsupportedError
 
 # Local slices stay in the processor's cache between read, hash and write. Remote ones must outweigh a round trip.
@@ -20,7 +20,7 @@ _REMOTE_SLICE_BYTES, _REMOTE_READERS = 8 * 2**20, 8
 Slices = Generator[tuple[Target, memoryview], None, None]
 
 
-def stream_weights(plan: Plan) -> Slices:
+def stream_weights(plan: Product) -> Slices:
     for copy, original in plan.weights.must_be_equal:
         streams = (_stream([Target(tensor.key, tensor, "float32")], plan.remote) for tensor in (copy, original))
         if any(left.tobytes() != right.tobytes() for (_, left), (_, right) in zip(*streams, strict=True)):
@@ -47,16 +47,26 @@ def _stream(targets: Iterable[Target], remote: bool) -> Slices:
 
 
 def _slice(target: Target, start: int, stop: int) -> tuple[Target, memoryview]:
-    elements = target.source.rows(start, stop).read()
-    if target.shift or target.dtype != target.source.dtype:
-        values = elements.view(_number_type(target.source.dtype)).astype(np.float32)
+    rows = target.source.rows(start, stop)
+    if not (target.shift or target.update or target.dtype != rows.dtype):
+        elements = rows.read()
+    else:
+        values = _values(rows)
         if target.shift:
             values += target.shift
+        if target.update:
+            # In 64 bits, so that the result does not depend on the order in which a BLAS sums.
+            a, b = (_values(each).astype(np.float64) for each in (target.update.a, target.update.b.rows(start, stop)))
+            values = (values + target.update.scale * (b @ a)).astype(np.float32)
         with np.errstate(over="ignore"):
             elements = values.astype(_number_type(target.dtype))
         if target.dtype == "float16" and (np.isinf(elements) & np.isfinite(values)).any():
             raise UnsupportedError(f"{target.source.key} has values too large for float16. Use bfloat16 or float32.")
     return target, elements.reshape(-1).view(np.uint8).data
+
+
+def _values(tensor: Tensor) -> np.ndarray:
+    return np.array(tensor.read().view(_number_type(tensor.dtype)), np.float32)
 
 
 def _number_type(dtype: str) -> Any:

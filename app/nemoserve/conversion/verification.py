@@ -9,15 +9,17 @@ import orjson
 from blake3 import blake3
 
 from nemoserve.checkpoint.blobs import Blob, Tree
-from nemoserve.checkpoint.locations import LocalStore, locate
+from nemoserve.checkpoint.locations import LocalStore
 from nemoserve.checkpoint.weights.pickles import malformed
 from nemoserve.checkpoint.weights.tensors import Shape
+from nemoserve.conversion.jobs import Job
 from nemoserve.conversion.manifest import MANIFEST_FILE, build_manifest, read_manifest
-from nemoserve.conversion.planning import Options, Plan, make_plan
-from nemoserve.conversion.shards import DTYPE_CODES, INDEX_FILE, index_document, lay_out, read_shard
+from nemoserve.conversion.planning import Options
+from nemoserve.conversion.product import Product
+from nemoserve.conversion.shards import DTYPE_CODES, read_shard
 from nemoserve.conversion.streaming import stream_weights
 from nemoserve.conversion.writing import Progress
-from nemoserve.errors import NemoserveError
+from nemoserve.errors import ConfigError, NemoserveError
 
 # Loaders would prefer these to the files that were compared.
 _OVERRIDING_FILES = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json", "adapter_config.json")
@@ -27,13 +29,15 @@ class DifferenceError(NemoserveError):
     """The folder is not the checkpoint's model. The text names the first difference."""
 
 
-def verify(checkpoint: str, folder: Path, given: Options, progress: Progress | None = None) -> Plan:
+def verify(job: Job, folder: Path, given: Options, progress: Progress | None = None) -> Product:
     files = LocalStore().tree(str(folder), 1)
     if (manifest := read_manifest(folder)) is None:
         raise DifferenceError(f"{folder} has no {MANIFEST_FILE}, so it is not a finished conversion. Convert again.")
     with malformed(str(folder / MANIFEST_FILE)):
         options = _options_used(manifest["options"], given, files)
-    plan = make_plan(locate(checkpoint), options)
+        if job.merge is None and "merged adapter" in manifest.get("choices", {}):
+            raise ConfigError(f"{folder} has an adapter merged into it. Name that adapter by `--merge`.")
+    plan = job.plan(options)
     # A tokenizer that was supplied then and is not now can only be held against its recorded digest.
     unchecked_tokenizer = given.tokenizer is None and options.tokenizer is not None
     for name, content in plan.documents.items():
@@ -57,7 +61,7 @@ def _options_used(recorded: dict[str, Any], given: Options, files: Tree) -> Opti
         model_type=given.model_type or recorded["model_type"],
         overrides={**recorded["overrides"], **given.overrides},
         training_config=given.training_config or recorded["training_config"],
-        tokenizer=given.tokenizer or (files if recorded["tokenizer_supplied"] else None),
+        tokenizer=given.tokenizer or (files if recorded["tokenizer_supplied"] and "tokenizer.json" in files else None),
     )
 
 
@@ -82,8 +86,8 @@ def _compare_values(path: str, expected: Any, found: Any) -> None:
         raise DifferenceError(f"{path} is {found!r:.200}, but the checkpoint gives {expected!r:.200}.")
 
 
-def _compare_weights(plan: Plan, files: Tree, progress: Progress | None) -> dict[str, str]:
-    shards = lay_out(plan.weights.targets)
+def _compare_weights(plan: Product, files: Tree, progress: Progress | None) -> dict[str, str]:
+    shards = plan.shards
     known = {shard.name for shard in shards} | plan.documents.keys()
     for name in sorted(files.keys() - known):
         if name.endswith(".safetensors") or name in _OVERRIDING_FILES:
@@ -99,7 +103,6 @@ def _compare_weights(plan: Plan, files: Tree, progress: Progress | None) -> dict
         header = shard.header()
         if file.head(len(header)) != header or file.size != len(header) + sum(t.nbytes for t in shard.targets):
             raise DifferenceError(f"The header or the length of {shard.name} differs from what the checkpoint gives.")
-    _compare_document(INDEX_FILE, index_document(shards), files)
 
     digests = {name: blake3() for name in stored}
     offsets = dict.fromkeys(stored, 0)

@@ -11,8 +11,7 @@ from blake3 import blake3
 
 from nemoserve.conversion.documents import to_json
 from nemoserve.conversion.manifest import MANIFEST_FILE, build_manifest
-from nemoserve.conversion.planning import Plan
-from nemoserve.conversion.shards import INDEX_FILE, index_document, lay_out
+from nemoserve.conversion.product import Product
 from nemoserve.conversion.streaming import stream_weights
 from nemoserve.errors import OutputError
 
@@ -20,15 +19,14 @@ Progress = Callable[[int, int], None]
 """Called with the bytes done and the bytes in all."""
 
 
-def write_model(plan: Plan, folder: Path, progress: Progress | None = None) -> dict[str, Any]:
-    """Write the model and return its manifest."""
-    shards = lay_out(plan.weights.targets)
-    documents = plan.documents | {INDEX_FILE: index_document(shards)}
+def write_product(plan: Product, folder: Path, progress: Progress | None = None) -> dict[str, Any]:
+    """Write a model or an adapter, and return its manifest."""
+    documents = plan.documents
     require_space(folder, plan.weight_bytes + sum(map(len, documents.values())))
     digests = {}
     done, total = 0, plan.weight_bytes
     with closing(stream_weights(plan)) as slices:
-        for shard in shards:
+        for shard in plan.shards:
             with durable_file(folder / shard.name) as write:
                 write(shard.header())
                 for target in shard.targets:

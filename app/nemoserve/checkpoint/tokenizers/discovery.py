@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from dataclasses import replace
 from typing import Any
 
 from nemoserve.checkpoint import hub
@@ -42,8 +43,9 @@ def tokenizer_files(location: str) -> Tree | Blob:
 
 def find_tokenizer(container: Container, settings: Settings, supplied: Tree | Blob | None) -> Tokenizer:
     with malformed(f"The tokenizer of {container.name}" if supplied is None else "The tokenizer given"):
+        name = tokenizer_name(settings)  # Always read, so that the manifest has it to hold adapters against.
         if supplied is None:
-            supplied = _recorded_files(container, settings)
+            supplied = _held_files(container, settings) or _named_files(name)
         if not isinstance(supplied, Blob):
             tokenizer = read_hugging_face(supplied)
             _add_wrapper_tokens(tokenizer, settings)
@@ -59,7 +61,23 @@ def find_tokenizer(container: Container, settings: Settings, supplied: Tree | Bl
         return tokenizer
 
 
-def _recorded_files(container: Container, settings: Settings) -> Tree | Blob:
+def own_tokenizer(container: Container, settings: Settings) -> Tokenizer | None:
+    """The tokenizer, if the checkpoint itself holds it."""
+    try:
+        files = _held_files(replace(container, beside={}), settings)
+    except (ConfigError, UnsupportedError):
+        return None
+    return None if files is None else find_tokenizer(container, settings, files)
+
+
+def tokenizer_name(settings: Settings) -> str:
+    names = ("tokenizer.type", "tokenizer.pretrained_model_name", "tokenizer.tokenizer_model")
+    return settings.get(text, *names, default=None) or ""
+
+
+def _held_files(container: Container, settings: Settings) -> Tree | Blob | None:
+    """None if the checkpoint only names its tokenizer."""
+
     def recorded(*names: str) -> str:
         return settings.get(text, *(f"tokenizer.{name}" for name in names), default=None) or ""
 
@@ -78,14 +96,15 @@ def _recorded_files(container: Container, settings: Settings) -> Tree | Blob:
         return file(recorded(*(reversed(names) if "tiktoken" in kind else names)))
     if not re.search("huggingface|megatron|gpt2|autotokenizer", kind):
         raise UnsupportedError(f"The checkpoint's tokenizer ({kind or 'none is recorded'}) is not supported. {_REMEDY}")
-    name = recorded("type", "pretrained_model_name", "tokenizer_model")
-    for path in (f"context/{name}", "context/nemo_tokenizer", "tokenizer"):
+    for path in (f"context/{tokenizer_name(settings)}", "context/nemo_tokenizer", "tokenizer"):
         if has_tokenizer(folder := subtree(container.files, path)):
             return folder
     if (vocabulary := recorded("vocab_file")) and (merges := recorded("merge_file", "merges_file")):
         return {"vocab.json": file(vocabulary), "merges.txt": file(merges)}
-    if has_tokenizer(container.beside):
-        return container.beside
+    return container.beside if has_tokenizer(container.beside) else None
+
+
+def _named_files(name: str) -> Tree | Blob:
     name = _BUILT_IN_GPT2 if re.fullmatch(r"gpt2|GPT2BPETokenizer|megatron-gpt-345m", name) else name
     problem = f"The checkpoint only names its tokenizer, {name!r}"
     if not hub.parse_hub_path(name):

@@ -1,7 +1,5 @@
 """Hugging Face tokenizer folders, in the fast form (`tokenizer.json`) or either of the common slow ones."""
 
-from typing import Any
-
 from nemoserve.checkpoint.blobs import Tree
 from nemoserve.checkpoint.tokenizers.byte_level import read_gpt2
 from nemoserve.checkpoint.tokenizers.pipeline import Json, Tokenizer
@@ -33,7 +31,7 @@ def read_hugging_face(folder: Tree) -> Tokenizer:
             tokenizer.set_role(role, token["content"] if isinstance(token, dict) else token)
     if config.get("add_bos_token") is not None and not tokenizer.adds_bos:
         tokenizer.adds_bos = bool(config["add_bos_token"])
-    tokenizer.chat_template = _chat_template(folder, config.get("chat_template"))
+    tokenizer.chat_template = read_chat_template(folder)
     tokenizer.generation_config = document("generation_config.json")
     return tokenizer
 
@@ -70,9 +68,12 @@ def _slow(folder: Tree, config: Json) -> Tokenizer:
     return tokenizer
 
 
-def _chat_template(folder: Tree, configured: Any) -> str | None:
+def read_chat_template(folder: Tree) -> str | None:
     if "chat_template.jinja" in folder:
         return folder["chat_template.jinja"].read().decode("utf-8-sig")
+    configured = (
+        folder["tokenizer_config.json"].json().get("chat_template") if "tokenizer_config.json" in folder else None
+    )
     if isinstance(configured, list):
         configured = next((entry["template"] for entry in configured if entry["name"] == "default"), None)
     return configured if isinstance(configured, str) else None

@@ -14,9 +14,10 @@ from nemoserve.errors import CheckpointError, ConfigError
 
 _RANK_FILE = re.compile(r"(?:mp_rank_(\d+)/|tp_rank_(\d+)_pp_rank_(\d+)/)?[^/]+\.ckpt", re.IGNORECASE)
 # What tensor parallelism splits, and along which axis. All else is the same on every rank.
-_GATED = re.compile(r"linear_fc1\.(weight|bias)$")
-_BY_ROWS = re.compile(r"(word_embeddings|output_layer|linear_qkv|linear_fc1)\.(weight|bias)$")
-_BY_COLUMNS = re.compile(r"(linear_proj|linear_fc2)\.weight$")
+_GATED = re.compile(r"(linear_fc1|lora_hto4h_adapter\.linear_out)\.(weight|bias)$")
+_BY_COLUMNS = re.compile(r"(linear_proj|linear_fc2|lora_(dense_attention|4htoh)_adapter\.linear_in)\.weight$")
+# For the other adapters' `linear_in`, the rows are the LoRA rank.
+_BY_ROWS = re.compile(r"(word_embeddings|output_layer|linear_(qkv|fc1|in|out))\.(weight|bias)$")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class RankLayout:
 
     layers: int
     gated: bool
+    recorded: tuple[int, int] = (1, 1)  # The fewest ranks and stages that there must be files for.
 
 
 def rank_files(folder: Tree) -> dict[tuple[int, int], Blob]:
@@ -43,7 +45,7 @@ def rank_files(folder: Tree) -> dict[tuple[int, int], Blob]:
 
 def read_per_rank(files: dict[tuple[int, int], Blob], layout: RankLayout) -> Inventory:
     inventory = Inventory("per-rank files")
-    ranks, stages = (1 + max(place[axis] for place in files) for axis in (0, 1))
+    ranks, stages = (max(layout.recorded[axis], *(1 + place[axis] for place in files)) for axis in (0, 1))
     for stage in range(stages):
         shards: dict[str, list[Tensor]] = defaultdict(list)
         for rank in range(ranks):
@@ -88,6 +90,6 @@ def _joined(name: str, parts: list[Tensor], gated: bool) -> Tensor:
         gates = [part.rows(0, part.shape[0] // 2) for part in parts]
         ups = [part.rows(part.shape[0] // 2, part.shape[0]) for part in parts]
         return concatenate(gates + ups)
-    if _BY_ROWS.search(name):
-        return concatenate(parts)
-    return concatenate(parts, axis=1) if _BY_COLUMNS.search(name) else parts[0]
+    if _BY_COLUMNS.search(name):
+        return concatenate(parts, axis=1)
+    return concatenate(parts) if _BY_ROWS.search(name) else parts[0]

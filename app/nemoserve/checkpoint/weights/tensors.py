@@ -97,6 +97,25 @@ def concatenate(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     return Tensor(first.key, first.dtype, (*first.shape[:axis], length, *first.shape[axis + 1 :]), chunks)
 
 
+def dense_tensor(key: str, dtype: str, shape: Shape, data: Blob) -> Tensor:
+    shape = checked_shape(key, shape)
+    return strided_tensor(
+        key, dtype, shape, Block(data.part(0, math.prod(shape) * item_size(key, dtype)), dense_strides(shape))
+    )
+
+
+def zeros(dtype: str, shape: Shape) -> Tensor:
+    def fill(offset: int, buffer: memoryview) -> None:
+        buffer[:] = bytes(len(buffer))
+
+    return dense_tensor("zeros", dtype, shape, Blob("zeros", math.prod(shape) * ITEM_SIZES[dtype], fill))
+
+
+def strided_tensor(key: str, dtype: str, shape: Shape, block: Block) -> Tensor:
+    origin = (0,) * len(shape)
+    return Tensor(key, dtype, shape, [Chunk(origin, shape, lambda: block, origin)])
+
+
 def stored_tensor(key: str, dtype: str, shape: Shape, chunks: Sequence[Chunk]) -> Tensor:
     """A tensor as a checkpoint describes it, once its chunks are seen to cover it exactly once."""
     # Boxes tile a box if and only if their corners, signed by inclusion and exclusion, cancel to its corners.

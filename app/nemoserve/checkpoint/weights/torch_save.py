@@ -7,7 +7,7 @@ from typing import Any
 
 from nemoserve.checkpoint.blobs import Blob
 from nemoserve.checkpoint.weights.pickles import Record, load_pickle, malformed
-from nemoserve.checkpoint.weights.tensors import Block, Chunk, Tensor, checked_shape, item_size, span
+from nemoserve.checkpoint.weights.tensors import Block, Tensor, checked_shape, item_size, span, strided_tensor
 from nemoserve.errors import CheckpointError
 
 _STORAGE_TYPES = {"BFloat16": "bfloat16", "Half": "float16", "Float": "float32", "Byte": "uint8", "Char": "int8"}
@@ -43,8 +43,7 @@ class TorchFile:
             if min(strides) < 0 or span(shape, strides) < math.prod(shape):
                 raise ValueError(f"{key} claims more elements than it stores")
             block = Block(self._entry(f"data/{storage}").part(start * width, span(shape, strides) * width), strides)
-            zeros = (0,) * len(shape)
-            return Tensor(key, dtype, shape, [Chunk(zeros, shape, lambda: block, zeros)])
+            return strided_tensor(key, dtype, shape, block)
 
     def _entry(self, name: str) -> Blob:
         entry = self._entries[name]

@@ -1,0 +1,52 @@
+"""A LoRA adapter in Hugging Face's terms, whatever it was read from."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from nemoserve.checkpoint.prompts import PromptFormat
+from nemoserve.checkpoint.weights.tensors import Tensor
+from nemoserve.conversion.adapters.base import Base
+from nemoserve.errors import UnsupportedError
+
+
+class Pair(NamedTuple):
+    """The module's weight grows by `scale * b @ a`."""
+
+    a: Tensor
+    b: Tensor
+
+
+@dataclass(frozen=True)
+class Lora:
+    kind: str
+    rank: int
+    scale: float
+    pairs: dict[str, Pair]  # By the name of the base's module.
+    peft_config: dict[str, Any]
+    prompt: PromptFormat  # Its template never spells BOS, which the base's tokenizer might not read as a token.
+    sources: dict[str, list[str]]  # Source key -> the modules that it went into.
+    dropped: dict[str, str]
+
+    def check_against(self, base: Base) -> None:
+        if not self.pairs:
+            raise UnsupportedError("The adapter holds no LoRA weights. Check that it was saved after training.")
+        for module, (a, b) in self.pairs.items():
+            if module not in base.modules:
+                raise UnsupportedError(
+                    f"{a.key} lands on {module}, which is not an attention or MLP layer of the base. "
+                    "Use the base that it was trained on, or merge it into that base."
+                )
+            rows, columns = base.modules[module]
+            if (a.shape, b.shape) != ((self.rank, columns), (rows, self.rank)):
+                raise UnsupportedError(
+                    f"The adapter of {module} has the shapes {list(a.shape)} and {list(b.shape)}, but rank {self.rank} "
+                    f"on this base calls for {[self.rank, columns]} and {[rows, self.rank]}. "
+                    "Use the base that it was trained on."
+                )
+
+
+def not_plain_lora(what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The adapter uses {what}, and only plain LoRA can be served. Merge it into its base where it was trained, "
+        "or train it again as plain LoRA."
+    )
