@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 export RAY_USAGE_STATS_ENABLED := 0
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: install run lint test test-all test-model bench-convert constraints
+.PHONY: install run lint test test-all test-model bench-adapters bench-convert constraints
 
 install: $(INSTALLED)
 
@@ -44,6 +44,9 @@ test-all: test-model
 # The tests have no network, so the one Hub model that they serve is fetched first.
 test-model: install
 	$(BIN)/python -c 'from nemoserve.checkpoint.locations import locate; locate("$(CHAT_MODEL)", accept_hugging_face=True)'
+
+bench-adapters: install
+	scripts/isolated $(BIN)/python -m benchmarks.adapters $(ARGS)
 
 bench-convert: install
 	$(BIN)/python -m benchmarks.conversion $(ARGS)

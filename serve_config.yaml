@@ -10,6 +10,8 @@ controller_options:
       # Serve's fast path. Without these two it loses most of the throughput of a token stream.
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      # HAProxy reloads whenever the deployments change, and cuts the requests that it began before after this long.
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
       # Lets Ctrl-C end at once. Remove it behind a load balancer, which needs the time to stop sending.
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "0"
 
@@ -24,6 +26,9 @@ applications:
     route_prefix: null
     args:
       checkpoint: examples/atlas.nemo
+      adapters:  # NeMo LoRA adapters, which clients call `atlas:json` and `atlas:pirate`.
+        json: examples/adapters/json.nemo
+        pirate: examples/adapters/pirate.nemo
       gpu_fraction: 0.3  # Where there is a GPU, both models share one.
 
   # A Hugging Face model, at zero replicas until its first request.
@@ -41,6 +46,7 @@ applications:
   #   route_prefix: null
   #   args:
   #     checkpoint: /checkpoints/my.nemo    # or a NeMo 2, Megatron-Bridge or Hugging Face folder, a Hub id, or s3://
+  #     adapter_dir: /adapters/my-model     # a LoRA adapter that lands here is served as `my-model:its-name`
   #     tensor_parallel_size: 1
   #     pipeline_parallel_size: 1
   #     cpus_per_worker: 1                  # without a GPU: the cores that each worker computes on

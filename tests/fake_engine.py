@@ -33,6 +33,12 @@ class FakeBackend:
     async def ping(self):
         pass
 
+    async def load_adapter(self, version, folder):
+        pass
+
+    async def unload_adapter(self, version):
+        pass
+
     async def close(self):
         pass
 
@@ -53,7 +59,13 @@ class FakeBackend:
     async def events(self, body):
         created = time.time_ns()
         async for text in self.count(body):
-            event = {"created": created, "pid": os.getpid(), "choices": [{"text": text}]}
+            event = {
+                "created": created,
+                "model": body.get("model"),
+                "engine_model": [body.get("model")],
+                "pid": os.getpid(),
+                "choices": [{"text": text}],
+            }
             yield f"data: {json.dumps(event, separators=(',', ':'))}\n\n"
         yield "data: [DONE]\n\n"
 

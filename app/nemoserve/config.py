@@ -1,6 +1,7 @@
 """The `args` of the two kinds of application in a serve config."""
 
 import os
+import re
 import reprlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,9 +29,15 @@ Seconds = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_n
 Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, allow_inf_nan=False)]
 Text = Annotated[str, Field(min_length=1)]
 
+ADAPTER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
+ADAPTER_NAME_RULE = "use up to 128 letters, digits, `.`, `_` and `-`, and start with a letter or a digit"
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # Those that vLLM can be built for.
+
 # Options of `vllm serve` that nemoserve sets itself, and what to do instead.
 _NOT_ENGINE_OPTIONS = {
     "model": "use `checkpoint`",
+    **dict.fromkeys(("enable_lora", "lora_modules"), "use `adapters` or `adapter_dir`"),
+    "lora_target_modules": "it would leave part of an adapter out in silence",
     "served_model_name": "clients send the application's `name`",
     **dict.fromkeys(("host", "port", "uds", "api_key", "root_path"), "replicas open no port; see `http_options`"),
     **dict.fromkeys(
@@ -113,6 +120,10 @@ class ModelArgs(Section):
     quantization: Annotated[Literal["fp8"], BeforeValidator(_lower)] | None = None
     engine: dict[str, Any] = {}
 
+    adapters: dict[str, Text] = {}
+    adapter_dir: Text | None = None
+    max_adapter_bytes: PositiveCount = 2 * 2**30
+
     autoscaling: Autoscaling = Autoscaling()
     max_queued_requests: Count = 256
     max_wait_s: Positive = 900
@@ -124,6 +135,21 @@ class ModelArgs(Section):
     def workers(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.adapters or self.adapter_dir)
+
+    @field_validator("adapters", mode="before")
+    @classmethod
+    def _adapter_names(cls, adapters: Any) -> Any:
+        if not isinstance(adapters, dict):
+            return adapters
+        named = {str(name) if type(name) is int else name: path for name, path in adapters.items()}
+        for name in named:
+            if not isinstance(name, str) or not ADAPTER_NAME.fullmatch(name):
+                raise ValueError(f"{name!r} is not a name for an adapter: {ADAPTER_NAME_RULE}")
+        return named
+
     @field_validator("engine")
     @classmethod
     def _engine_options(cls, options: dict[str, Any]) -> dict[str, Any]:
@@ -131,8 +157,11 @@ class ModelArgs(Section):
         if reserved := sorted(spelled.keys() & _NOT_ENGINE_OPTIONS.keys()):
             raise ValueError(f"{reserved[0]} cannot be set here: {_NOT_ENGINE_OPTIONS[reserved[0]]}")
         # Placement and scaling go by these before vLLM sees them.
-        if type(seqs := spelled.get("max_num_seqs", 1)) is not int or seqs < 1:
-            raise ValueError("max_num_seqs must be a whole number above 0")
+        for key in ("max_num_seqs", "max_loras", "max_cpu_loras", "max_lora_rank"):
+            if type(count := spelled.get(key, 1)) is not int or count < 1:
+                raise ValueError(f"{key} must be a whole number above 0")
+        if spelled.get("max_lora_rank", 1) > LORA_RANKS[-1]:
+            raise ValueError(f"max_lora_rank must be at most {LORA_RANKS[-1]}, which is vLLM's limit")
         if type(share := spelled.get("gpu_memory_utilization", 1)) not in (int, float) or not 0 < share <= 1:
             raise ValueError("gpu_memory_utilization must be a number above 0 and at most 1")
         return spelled

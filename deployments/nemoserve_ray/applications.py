@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ray import serve
+from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
 from nemoserve.config import Device, IngressArgs, ModelArgs, parse
@@ -17,14 +18,17 @@ from nemoserve.errors import NemoserveError
 from nemoserve_ray import ray_internals
 from nemoserve_ray.autoscaling import autoscaling_config
 from nemoserve_ray.cards import CONVERTER, REPLICA, ModelCard, preparation_key
-from nemoserve_ray.converter import Converter, prepare_model
+from nemoserve_ray.converter import Converter
 from nemoserve_ray.hardware import live_nodes
 from nemoserve_ray.ingress.deployment import Ingress
 from nemoserve_ray.placement import plan_placement
+from nemoserve_ray.preparation import prepare_model
 from nemoserve_ray.replica import Replica, StartBackend
+from nemoserve_ray.routing import AffinityRouter
 
 _INGRESS_DRAIN_S = 600
 _INGRESS_REQUESTS = 100_000  # Each model bounds its own queue.
+_CONVERTER_REQUESTS = 1000  # Each ingress keeps one open.
 _NO_ACCESS_LOG = {"enable_access_log": False}
 
 
@@ -76,7 +80,10 @@ def _bind(
         max_wait_s=args.max_wait_s,
         max_retries=args.max_retries,
         placement=placement,
+        has_adapters=args.has_adapters,
+        max_upload_bytes=args.max_adapter_bytes if args.adapter_dir else None,
     )
+    spec = engine_spec(args, device, folder, shape, stage_bundles=placement.stage_bundles)
     resources = dict(placement.replica_resources)
     replica = serve.deployment(
         Replica,
@@ -94,21 +101,17 @@ def _bind(
         max_ongoing_requests=card.capacity,
         graceful_shutdown_timeout_s=args.drain_timeout_s,
         health_check_period_s=2,
+        request_router_config=RequestRouterConfig(request_router_class=AffinityRouter),
         # Serve would wait for ever for a new replica that has no room to start beside the old one.
         max_surge_percent=1 if placement.fits(ray_internals.free_resources_by_node()) else 0,
         logging_config=_NO_ACCESS_LOG,
-    ).bind(
-        args,
-        device,
-        engine_spec(args, device, folder, shape, stage_bundles=placement.stage_bundles),
-        card.build,
-        start_backend,
-    )
+    ).bind(args, device, spec, card.build, start_backend)
     # The Converter is the root, since Serve gives a root ports and a draining period that a replica has no use for.
     return serve.deployment(
         Converter,
         name=CONVERTER,
         ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=_CONVERTER_REQUESTS,
         max_surge_percent=100,
         logging_config=_NO_ACCESS_LOG,
-    ).bind(args, folder, replica)
+    ).bind(args, folder, spec.options["max_lora_rank"] if args.has_adapters else None, replica)

@@ -24,6 +24,8 @@ class ModelCard:
     max_wait_s: float
     max_retries: int
     placement: Placement
+    has_adapters: bool = False
+    max_upload_bytes: int | None = None  # None if it has no `adapter_dir`.
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "ModelCard":

@@ -1,4 +1,4 @@
-"""The Converter: it prepares a model's folder on a CPU, and keeps it from being pruned while the model is deployed."""
+"""Before a model is deployed, an actor that holds no device fetches and converts its checkpoint."""
 
 import time
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import ray
 
 from nemoserve.config import ModelArgs, cache_root
+from nemoserve.conversion.adapters.base import Base
 from nemoserve.conversion.cache import Cache
 from nemoserve.conversion.planning import Options, resolve_options
 from nemoserve.engine.shapes import ModelShape
@@ -30,13 +31,10 @@ def conversion_options(args: ModelArgs) -> Options:
     )
 
 
-class Converter:
-    """A deployment of its model. Before that exists, the builder runs the class as an actor to call `prepare`."""
-
-    def __init__(self, args: ModelArgs, folder: Path | None = None, replica: Any = None) -> None:
+class ModelConverter:
+    def __init__(self, args: ModelArgs) -> None:
         self._args = args
         self._cache = Cache(cache_root(args.cache_dir))
-        self._lease = self._cache.lease(folder) if folder and folder.exists() else None
 
     def prepare(self, note_key: str) -> tuple[Path, ModelShape] | NemoserveError:
         """Errors are returned, because Ray would wrap them in a traceback."""
@@ -53,6 +51,8 @@ class Converter:
             self._cache.reserve(prepared.folder)
             if prepared.converted:
                 print(f"nemoserve: converted {self._args.checkpoint} into {prepared.folder}")
+            if self._args.has_adapters:
+                Base.from_folder(prepared.folder)  # It refuses a model that adapters cannot be checked against.
             return prepared.folder, ModelShape.from_folder(prepared.folder)
         except NemoserveError as error:
             return error
@@ -61,7 +61,7 @@ class Converter:
 def prepare_model(args: ModelArgs, note_key: str) -> tuple[Path, ModelShape]:
     def attempt() -> tuple[Path, ModelShape]:
         for _ in range(MAX_LOST_CONVERTERS):
-            converter: Any = ray.remote(num_cpus=0)(Converter).remote(args)
+            converter: Any = ray.remote(num_cpus=0)(ModelConverter).remote(args)
             try:
                 result: tuple[Path, ModelShape] | NemoserveError = ray.get(converter.prepare.remote(note_key))
             except ray.exceptions.RayActorError as error:

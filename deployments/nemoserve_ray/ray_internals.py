@@ -34,6 +34,16 @@ def _controller() -> Any:
     return _get_global_client()._controller
 
 
+def new_handle(application: str, deployment: str) -> Any:
+    """Serve caches handles, and one from before a deployment was removed goes on refusing after it is added again."""
+    from ray.serve.context import _get_global_client
+
+    client = _get_global_client()
+    for key in [key for key in client.handle_cache if key[:2] == (deployment, application)]:
+        del client.handle_cache[key]
+    return client.get_handle(deployment, application, check_exists=False)
+
+
 def count_unplaced(replica_ids: list[str]) -> int:
     """How many of these replicas still wait for their placement group, which Serve names after the replica."""
     waiting = [group["name"] for group in ray.util.placement_group_table().values() if group["state"] == "PENDING"]

@@ -23,6 +23,8 @@ from nemoserve_ray.cards import fault_key, start_key
 
 StartBackend = Callable[[EngineSpec, str], Awaitable[Backend]]
 
+_SWEEP_INTERVAL_S = 30
+
 logger = logging.getLogger("ray.serve")
 
 
@@ -48,6 +50,7 @@ class Replica:
         ray_internals.write_note(start_key(build), None)
         self._model = RunningModel(self._backend, spec)
         vitals = partial(engine_host.vitals_of, self._backend.processes)
+        self._sweeping = asyncio.create_task(self._keep_freeing_adapters())
         self._watching = asyncio.create_task(self._exit_on_fault(Watchdog(self._backend, vitals, args.hang_timeout_s)))
 
     async def reconfigure(self, card: dict[str, Any]) -> None:
@@ -62,6 +65,14 @@ class Replica:
             if self._backend.dead:  # Before the retry can be routed straight back here.
                 self._exit("the engine core or a worker died")
             raise
+
+    async def loaded_adapters(self) -> int:
+        return await self._backend.loaded_adapters()
+
+    async def _keep_freeing_adapters(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_INTERVAL_S)
+            await self._model.free_idle_adapters()
 
     async def _exit_on_fault(self, watchdog: Watchdog) -> None:
         self._exit(await watchdog.wait_for_fault())
@@ -78,4 +89,5 @@ class Replica:
     async def __del__(self) -> None:
         if hasattr(self, "_watching"):
             self._watching.cancel()
+            self._sweeping.cancel()
             await self._backend.close()

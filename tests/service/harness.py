@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -56,14 +58,31 @@ def text_of(events):
     return "".join(choice["text"] if "text" in choice else choice["delta"].get("content") or "" for choice in choices)
 
 
+def _call_replica(address, model, method, *arguments):
+    from ray import serve
+
+    ray.init(address, log_to_driver=False, ignore_reinit_error=True)
+    response = (
+        serve.get_deployment_handle("Replica", model)
+        .options(method_name=method, stream=method == "answer")
+        .remote(*arguments)
+    )
+    return list(response) if method == "answer" else response.result()
+
+
 class Endpoint:
     def __init__(self):
+        # Serve's handles outlive `ray.shutdown` and would start Ray again, so they get a process of their own.
+        self._insider = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         # A new connection each time: HAProxy closes idle ones when it reloads, which it does on every deploy.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S, limits=limits, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE_S)
+
+    def behind_ingress(self, model, method, *arguments):
+        return self._insider.submit(_call_replica, self.ray_address, model, method, *arguments).result()
 
     def models(self):
         with contextlib.suppress(httpx.TransportError):
@@ -127,12 +146,18 @@ class Terminal(Endpoint):
     def printed(self):
         return self._log.read_text()
 
+    @property
+    def ray_address(self):
+        (gcs,) = (process for process in self.process.children(recursive=True) if process.name() == "gcs_server")
+        return f"127.0.0.1:{next(each.laddr.port for each in gcs.net_connections() if each.status == 'LISTEN')}"
+
     def wait_for_text(self, text):
         wait_for(lambda: text in self.printed or not alive(self.process), lambda: self.printed)
         assert text in self.printed
 
     def interrupt(self):
         """Ctrl-C. Returns the processes that stayed, after ending them."""
+        self._insider.shutdown()
         if not alive(self.process):
             return []
         family = [self.process, *self.process.children(recursive=True)]
@@ -157,13 +182,17 @@ class RayCluster(Endpoint):
         self.applications = {}
         self.nodes = Cluster()
 
+    @property
+    def ray_address(self):
+        return self.nodes.address
+
     def add_node(self, **resources):
         node = self.nodes.add_node(object_store_memory=100 * 2**20, include_dashboard=False, **resources)
         if not ray.is_initialized():
             ray.init(self.nodes.address, log_to_driver=False)
         return node
 
-    def deploy(self, *, keep=False, builder="nemoserve_ray:build_model", **models):
+    def deploy(self, *, keep=False, builder="nemoserve_ray:build_model", ingress=None, **models):
         """Serve these models, and with `keep` the present ones too."""
         gone = set() if keep else self.applications.keys() - models.keys()
         self.applications = {name: each for name, each in self.applications.items() if name not in gone}
@@ -175,7 +204,7 @@ class RayCluster(Endpoint):
             "http_options": {"host": "127.0.0.1", "port": self.port},
             "controller_options": {"runtime_env": {"env_vars": LOCAL_SERVE_SWITCHES}},
             "applications": [
-                {"name": "nemoserve", "import_path": "nemoserve_ray:build_ingress"},
+                {"name": "nemoserve", "import_path": "nemoserve_ray:build_ingress", **(ingress or {})},
                 *self.applications.values(),
             ],
         }
@@ -208,7 +237,9 @@ class RayCluster(Endpoint):
         return [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
 
     def shut_down(self):
-        family = psutil.Process().children(recursive=True)
+        self._insider.shutdown()
+        raylets = [process for process in psutil.Process().children() if process.name() == "raylet"]
+        family = [process for raylet in raylets for process in raylet.children(recursive=True)]
         ray.shutdown()
         self.nodes.shutdown()
         for process in filter(alive, family):

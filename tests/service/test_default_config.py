@@ -5,15 +5,14 @@ import re
 import shlex
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-import ray
 import sentencepiece
-from ray import serve
 
 from nemoserve.engine.calls import Call, Resumption
-from tests.references import ATLAS, ROOT, run_cli
+from tests.references import ATLAS, ROOT, Reference, run_cli
 from tests.service.harness import Terminal, events, text_of, wait_for
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
@@ -33,16 +32,11 @@ def service(tmp_path_factory):
         service.wait_for_text("curl ")
         yield service
     finally:
-        ray.shutdown()
         service.interrupt()
 
 
 def call_replica(service, model, call):
-    if not ray.is_initialized():
-        (gcs,) = (process for process in service.process.children(recursive=True) if process.name() == "gcs_server")
-        port = next(each.laddr.port for each in gcs.net_connections() if each.status == "LISTEN")
-        ray.init(f"127.0.0.1:{port}", log_to_driver=False)
-    frames = list(serve.get_deployment_handle("Replica", model).options(method_name="answer", stream=True).remote(call))
+    frames = service.behind_ingress(model, "answer", call)
     return frames, b"".join(frame.body for frame in frames).decode()
 
 
@@ -62,7 +56,7 @@ def test_the_terminal_gives_the_phases_and_a_curl_that_works(service):
 
 def test_probes_and_listings_wake_nothing(service):
     service.wait_for_phase("chat", "idle")
-    assert [model.id for model in service.openai.models.list()] == ["atlas", "chat"]
+    assert [model.id for model in service.openai.models.list()] == ["atlas", "atlas:json", "atlas:pirate", "chat"]
     assert service.openai.models.retrieve("chat").max_model_len == 8192
     assert [service.http.get(path).status_code for path in ("/health", "/ready", "/status")] == [200] * 3
     assert service.models()["chat"]["replicas"]["target"] == 0
@@ -93,6 +87,21 @@ def test_atlas_gives_its_reference_chats(service, chat):
     )
     assert reply.prompt_token_ids == chat["input_ids"]
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (chat["answer"], "stop")
+
+
+def test_the_base_and_both_adapters_answer_at_once_each_in_its_own_way(service):
+    references = {"atlas": ATLAS, "atlas:json": Reference("atlas-json"), "atlas:pirate": Reference("atlas-pirate")}
+    asked = [(name, chat) for name, reference in references.items() for chat in reference.expected["chats"]]
+
+    def ask(name, chat):
+        reply = service.openai.chat.completions.create(
+            model=name, messages=chat["messages"], temperature=0, extra_body={"return_token_ids": True}
+        )
+        return reply.model, reply.prompt_token_ids, reply.choices[0].message.content
+
+    with ThreadPoolExecutor(len(asked)) as pool:
+        answers = list(pool.map(ask, *zip(*asked, strict=True)))
+    assert answers == [(name, chat["input_ids"], chat["answer"]) for name, chat in asked]
 
 
 def test_a_clients_own_stop_joins_the_models(service):
@@ -132,6 +141,10 @@ def test_errors_have_openais_shape(service):
         service.openai.chat.completions.create(
             model="atlas", messages=[*FRANCE, {"role": "system", "content": "Late."}]
         )
+    for untrusted in ({"chat_template": "x"}, {"chat_template_kwargs": {"chat_template": "x"}}):
+        with pytest.raises(openai.BadRequestError, match="trust_request_chat_template"):
+            service.openai.chat.completions.create(model="atlas", messages=FRANCE, extra_body=untrusted)
+    assert service.http.put("/v1/models/atlas/adapters/new", content=b"x").status_code == 403
     response = service.http.post("/v1/chat/completions", content=b'{"model": ')
     assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
 
@@ -202,6 +215,5 @@ def test_status_and_cache_commands(service, capsys):
 
 
 def test_ctrl_c_leaves_no_process_behind(service):
-    ray.shutdown()
     assert any("EngineCore" in process.name() for process in service.process.children(recursive=True))
     assert service.interrupt() == []

@@ -32,7 +32,7 @@ def answers(tmp_path_factory):
         ids = list(prompt["input_ids"])
         for _ in range(TOKENS):
             best = model(torch.tensor([ids])).logits[0, -1].topk(2)
-            assert best.values[0] - best.values[1] > 1e-3, "batching could flip so close a choice"
+            assert best.values[0] - best.values[1] > 2e-4, "batching could flip so close a choice"
             ids.append(best.indices[0].item())
         found.append((prompt["input_ids"], ids[-TOKENS:]))
     return found

@@ -1,8 +1,10 @@
 import pytest
 import yaml
 
-from tests.references import ATLAS, ROOT, run_cli
+from tests.references import ATLAS, ROOT, Reference, run_cli
 from tests.service.harness import BIN, Terminal
+
+PIRATE = Reference("atlas-pirate")
 
 
 def test_bare_serve_run_prints_a_mistake_once_as_check_does(tmp_path, capsys):
@@ -25,10 +27,14 @@ def test_bare_serve_run_prints_a_mistake_once_as_check_does(tmp_path, capsys):
 @pytest.mark.slow
 def test_serve_needs_no_yaml_and_ends_cleanly_in_the_middle_of_a_stream(tmp_path):
     terminal = Terminal()
-    terminal.start([BIN / "nemoserve", "serve", ATLAS.path, "--port", str(terminal.port)], tmp_path)
+    terminal.start(
+        [BIN / "nemoserve", "serve", ATLAS.path, "--port", str(terminal.port), "--lora", f"pirate={PIRATE.path}"],
+        tmp_path,
+    )
     try:
         terminal.wait_for_text("curl ")
         terminal.assert_greedy("atlas", ATLAS)
+        terminal.assert_greedy("atlas:pirate", PIRATE)
         with terminal.stream("atlas", "x", max_tokens=250, ignore_eos=True, n=100) as stream:
             next(stream)
             assert terminal.interrupt() == []

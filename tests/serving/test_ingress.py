@@ -39,7 +39,7 @@ def observe(model, seen):
 
 
 def service(call_replica, seen=RUNNING):
-    model = Model("m", call_replica)
+    model = Model("m", call_replica, None)
     observe(model, seen)
     return model, httpx.AsyncClient(transport=httpx.ASGITransport(http_app({"m": model})), base_url="http://ingress")
 

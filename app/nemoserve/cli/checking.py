@@ -6,18 +6,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from nemoserve.checkpoint import hub
 from nemoserve.checkpoint.blobs import Blob
 from nemoserve.checkpoint.locations import locate, without_download
 from nemoserve.cli.common import size_text
 from nemoserve.config import Device, ModelArgs, cache_root
-from nemoserve.conversion.planning import make_plan, resolve_options
+from nemoserve.conversion.adapters.base import Base
+from nemoserve.conversion.adapters.planning import plan_adapter
+from nemoserve.conversion.adapters.sources import conflict_message, list_sources
+from nemoserve.conversion.planning import Options, make_plan, resolve_options
 from nemoserve.engine.devices import resolve_device
-from nemoserve.engine.options import GPU_MEMORY_SHARE, cpu_kv_cache_bytes
+from nemoserve.engine.options import GPU_MEMORY_SHARE, cpu_kv_cache_bytes, lora_options
 from nemoserve.engine.shapes import ModelShape
 from nemoserve.errors import ConfigError, NemoserveError, SourceUnavailableError
-from nemoserve_ray.converter import conversion_options
 from nemoserve_ray.hardware import Hardware, survey
 from nemoserve_ray.placement import Placement, Resources, describe, plan_placement, total
+from nemoserve_ray.preparation import conversion_options
 from nemoserve_ray.serve_config import models_of, read_serve_config
 
 _MAX_GZIP_BYTES = 256 * 2**20  # Listing a gzipped archive inflates all of it.
@@ -36,7 +40,8 @@ def check_config(config: dict[str, Any], address: str | None) -> None:
         try:
             device = resolve_device(args)
             _check_cache(args)
-            shape = _shape(args)
+            shape, base = _read_checkpoint(args)
+            mistakes += [f"{name}: {problem}" for problem in _adapter_problems(args, shape, base)]
             if isinstance(shape, ModelShape):
                 shape.check(args, device)
             found[name] = device, shape
@@ -69,8 +74,8 @@ def _check_cache(args: ModelArgs) -> None:
         raise ConfigError(f"args.cache_dir: {existing} is not a folder that can be written. Choose another.")
 
 
-def _shape(args: ModelArgs) -> ModelShape | str:
-    """The model's sizes, or why they cannot be known yet."""
+def _read_checkpoint(args: ModelArgs) -> tuple[ModelShape | str, Base | None]:
+    """The model's sizes, or why they cannot be known yet; and what its adapters are checked against."""
     later = "its shapes are checked when it starts"
     key = "checkpoint"
     try:
@@ -78,28 +83,50 @@ def _shape(args: ModelArgs) -> ModelShape | str:
             resolve_options(**{key: getattr(args, key)})
         key = "checkpoint"
         if (location := without_download(args.checkpoint)) is None:
-            return f"{args.checkpoint} is no local path, so it will be fetched from the Hub; {later}"
+            return f"{args.checkpoint} is no local path, so it will be fetched from the Hub; {later}", None
         located = locate(location, accept_hugging_face=True)
+        if located.hugging_face and "://" in located.name:
+            return f"it is in an object store; {later}", None
         if located.hugging_face:
-            return (
-                f"it is in an object store; {later}"
-                if "://" in located.name
-                else ModelShape.from_folder(Path(located.name))
-            )
+            folder = Path(located.name)
+            return ModelShape.from_folder(folder), Base.from_folder(folder) if args.has_adapters else None
         content = located.content
         if isinstance(content, Blob) and content.size > _MAX_GZIP_BYTES and content.head(2) == b"\x1f\x8b":
-            return f"it is a large gzipped archive; {later}"
+            return f"it is a large gzipped archive; {later}", None
         plan = make_plan(located, conversion_options(args), for_listing=True)
-        return ModelShape.from_config(plan.config, plan.weight_bytes)
+        return ModelShape.from_config(plan.config, plan.weight_bytes), Base.from_plan(plan)
     except SourceUnavailableError as error:
-        return f"warning: {error}"
+        return f"warning: {error}", None
     except NemoserveError as error:
         raise ConfigError(f"args.{key}: {error}") from None
+
+
+def _adapter_problems(args: ModelArgs, shape: ModelShape | str, base: Base | None) -> Iterator[str]:
+    """Of the adapters that the config names. Those in `adapter_dir` come and go, and are checked as they do."""
+    try:
+        claims = list_sources(args.adapters, args.adapter_dir)
+    except SourceUnavailableError as error:
+        print(f"warning: {error}")
+        return
+    if args.adapter_dir and "://" not in args.adapter_dir and not Path(args.adapter_dir).expanduser().is_dir():
+        print(f"warning: the adapter_dir {args.adapter_dir} does not exist yet.")
+    for name, (source, *others) in sorted(claims.items()):
+        if others:
+            yield f"args.adapter_dir: {conflict_message(name, [source, *others])}"
+        elif source.configured and not hub.parse_hub_path(source.location):
+            try:
+                located = source.locate()
+                if base and isinstance(shape, ModelShape):
+                    plan_adapter(located, base, Options(), max_rank=lora_options(args, shape)["max_lora_rank"])
+            except NemoserveError as error:
+                yield f"args.adapters.{name}: {error}"
 
 
 def _memory(args: ModelArgs, device: Device, shape: ModelShape, hardware: Hardware) -> str:
     length = shape.served_length(args)
     weights, cache = shape.worker_weight_bytes(args), shape.worker_kv_bytes_per_token(args) * length
+    if lora := lora_options(args, shape):
+        weights += lora["max_loras"] * shape.worker_adapter_bytes(args, lora["max_lora_rank"])
     if device == "cpu":
         cache = max(cache, cpu_kv_cache_bytes(args, shape))
     need = f"each worker holds {size_text(weights)} of weights and {size_text(cache)} of KV cache (context {length})"

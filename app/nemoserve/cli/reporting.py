@@ -27,6 +27,9 @@ def run(arguments: Namespace) -> None:
     for name, model in status["models"].items():
         if model["resources"]:
             print(f"{name}: {model['detail']}")
+        print_table(
+            [(f"{name}:{adapter}", error) for adapter, error in (model["adapters"] or {}).get("errors", {}).items()]
+        )
 
 
 def _row(name: str, model: dict[str, Any]) -> tuple[object, ...]:

@@ -10,6 +10,7 @@ import yaml
 
 from nemoserve.cli.checking import check_config
 from nemoserve.cli.common import conversion_flags
+from nemoserve.errors import ConfigError
 from nemoserve_ray.serve_config import single_model_config
 
 _GENERIC_NAMES = re.compile(r"model|checkpoints?|(model_)?weights|iter_\d+|", re.IGNORECASE)
@@ -19,6 +20,9 @@ _ENGINE_FLAGS = ("device", "tensor_parallel_size", "pipeline_parallel_size", "ma
 def run(arguments: Namespace) -> None:
     args = {"checkpoint": arguments.checkpoint, **conversion_flags(arguments)}
     args |= {name: getattr(arguments, name) for name in _ENGINE_FLAGS}
+    args |= {"adapters": dict(arguments.lora), "adapter_dir": arguments.adapter_dir}
+    if len(args["adapters"]) < len(arguments.lora):
+        raise ConfigError("Two --lora flags give the same name. Rename one.")
     name = arguments.name or default_name(arguments.checkpoint)
     given = {key: value for key, value in args.items() if value not in (None, {})}
     config = single_model_config(name, given, arguments.host, arguments.port)

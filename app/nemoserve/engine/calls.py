@@ -11,12 +11,20 @@ class Resumption(NamedTuple):
     created: bytes  # The `"created":N` of its events.
 
 
+class AdapterRef(NamedTuple):
+    name: str  # As the client wrote it.
+    version: str
+    folder: str
+    base_fingerprint: str
+
+
 class Call(NamedTuple):
     path: str
     body: bytes
     request_id: str
     method: str = "POST"
     resumption: Resumption | None = None
+    adapter: AdapterRef | None = None
 
 
 class Head(NamedTuple):
@@ -24,6 +32,7 @@ class Head(NamedTuple):
     content_type: bytes
     engine_identity: str
     not_resumable: str | None  # Why another replica could not continue this stream exactly.
+    adapter_hit: bool | None = None  # Whether the replica held the adapter already.
 
 
 class Frame(NamedTuple):

@@ -15,8 +15,11 @@ def resolve_device(args: ModelArgs) -> Device:
         raise ConfigError(
             "args.pipeline_parallel_size: the Neuron plugin has no pipeline parallelism. Use tensor_parallel_size."
         )
-    if device == "neuron" and (lora := sorted(key for key in args.engine if "lora" in key and args.engine[key])):
-        raise ConfigError(f"args.engine.{lora[0]}: the Neuron plugin has no LoRA. Merge the adapter into its base.")
+    if device == "neuron" and args.has_adapters:
+        key = "adapters" if args.adapters else "adapter_dir"
+        raise ConfigError(
+            f"args.{key}: the Neuron plugin has no LoRA. Use `nemoserve convert --merge`, and serve the result."
+        )
     return device
 
 

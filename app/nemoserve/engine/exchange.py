@@ -28,6 +28,7 @@ class Generation:
 
     resume_from: list[int] | None = None
     not_resumable: str | None = None
+    bos_id: int | None = None  # To put before the prompt.
     token_ids: list[int] = field(default_factory=list)  # Not yet in a frame.
     started: bool = False
     has_text: bool = False
@@ -40,10 +41,10 @@ _running: set[asyncio.Task[None]] = set()  # The event loop holds tasks weakly, 
 
 
 class Exchange:
-    def __init__(self, call: Call, engine_identity: str, not_resumable: str | None) -> None:
+    def __init__(self, call: Call, engine_identity: str, not_resumable: str | None, bos_id: int | None = None) -> None:
         self._call = call
         self._engine_identity = engine_identity
-        self._generation = Generation(call.resumption and call.resumption.token_ids, not_resumable)
+        self._generation = Generation(call.resumption and call.resumption.token_ids, not_resumable, bos_id)
         self._loop = asyncio.get_running_loop()
         self._body_taken = False
         self._client_left = asyncio.Event()

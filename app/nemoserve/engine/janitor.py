@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import psutil
 
-_ENGINE_SEGMENT = re.compile(r"/dev/shm/(psm_|nccl-|torch_|[^/]*cpushm)[^/]*")
+_ENGINE_SEGMENT = re.compile(r"psm_|sem\.mp-|nccl-|torch_|.*cpushm")
 _LOOK_INTERVAL_S = 0.5
 
 
@@ -33,8 +33,12 @@ class Janitor:
 
 
 def _segments(process: psutil.Process) -> set[str]:
-    with suppress(psutil.Error, OSError), open(f"/proc/{process.pid}/maps") as maps:
-        return {match[0] for line in maps if "/dev/shm/" in line and (match := _ENGINE_SEGMENT.search(line.rstrip()))}
+    """Matched by inode, because a semaphore is mapped under a name that it had only for a moment."""
+    with suppress(OSError), open(f"/proc/{process.pid}/maps") as maps:
+        inodes = {int(line.split()[4]) for line in maps if "/dev/shm/" in line}
+        return {
+            each.path for each in os.scandir("/dev/shm") if each.inode() in inodes and _ENGINE_SEGMENT.match(each.name)
+        }
     return set()
 
 
@@ -55,7 +59,7 @@ def _watch(owner: psutil.Process) -> None:
         os.write(1, b"\n")
     sys.stdin.buffer.read()
     look()
-    for process in family - {owner}:
+    for process in family - {owner, psutil.Process()}:  # At first the janitor is of the family too.
         with suppress(psutil.Error):
             process.kill()
     for path in segments:

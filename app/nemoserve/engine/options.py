@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nemoserve.config import Device, ModelArgs
+from nemoserve.config import LORA_RANKS, Device, ModelArgs
 from nemoserve.engine.shapes import ModelShape
 
 GPU_MEMORY_SHARE = 0.9
 _CPU_KV_CACHE_BYTES = 2 * 2**30
 _CPU_BLOCK_TOKENS = 128
+_DEFAULT_LORA_RANK = 64
+_BATCHED_ADAPTER_BYTES, _LOADED_ADAPTER_BYTES = 2 * 2**30, 8 * 2**30  # A worker's, on its device and in its host's RAM.
 _INTERNALS = "nemoserve.engine.vllm_internals"
 # No fewer than vLLM's own defaults for `max_num_seqs` would run at once.
 _DEFAULT_SEQUENCES = {"cuda": 1024, "cpu": 128, "neuron": 256}
@@ -20,6 +22,7 @@ class EngineSpec:
     folder: Path
     options: dict[str, Any]  # Those of `vllm serve`.
     environment: dict[str, str]  # Defaults: what a node sets itself wins.
+    trusts_templates: bool = False  # Whether a client may send a chat template.
 
     @property
     def identity(self) -> str:
@@ -58,8 +61,27 @@ def engine_spec(args: ModelArgs, device: Device, folder: Path, shape: ModelShape
         "distributed_executor_backend": _executor(args, device, stage_bundles),
         "worker_extension_cls": f"{_INTERNALS}.worker.WorkerExtension",
     }
-    options = defaults | args.engine | fixed
-    return EngineSpec(folder, {key: value for key, value in options.items() if value is not None}, environment)
+    options = defaults | args.engine | fixed | lora_options(args, shape)
+    given = {key: value for key, value in options.items() if value is not None}
+    return EngineSpec(folder, given, environment, bool(args.engine.get("trust_request_chat_template")))
+
+
+def lora_options(args: ModelArgs, shape: ModelShape) -> dict[str, Any]:
+    if not args.has_adapters:
+        return {}
+    rank = min(each for each in LORA_RANKS if each >= args.engine.get("max_lora_rank", _DEFAULT_LORA_RANK))
+    size = max(1, shape.worker_adapter_bytes(args, rank))
+    # One more than are named, for the new version of one whose old version is still in use.
+    most = 32 if args.adapter_dir else len(args.adapters) + 1
+    batched = args.engine.get("max_loras", min(most, 32, max(4, _BATCHED_ADAPTER_BYTES // size)))
+    loaded = args.engine.get("max_cpu_loras", min(512, _LOADED_ADAPTER_BYTES // size))
+    return {
+        "enable_lora": True,
+        "max_lora_rank": rank,
+        "max_loras": batched,
+        "max_cpu_loras": max(loaded, batched) + 1,  # A newcomer is loaded before another is evicted.
+        "trust_request_chat_template": True,  # For adapters' own. The replica refuses those of clients.
+    }
 
 
 def cpu_kv_cache_bytes(args: ModelArgs, shape: ModelShape) -> int:

@@ -30,6 +30,13 @@ def why_not_resumable(body: dict[str, Any]) -> str | None:
     return None
 
 
+def brings_template(body: dict[str, Any]) -> bool:
+    options = body.get("chat_template_kwargs")
+    return body.get("chat_template") is not None or (
+        isinstance(options, dict) and options.get("chat_template") is not None
+    )
+
+
 def with_stops(body: dict[str, Any], stops: Sequence[str]) -> dict[str, Any]:
     """Add the strings that end the model's turn. They stand in for EOS, so `ignore_eos` turns them off too."""
     given = body.get("stop") or []

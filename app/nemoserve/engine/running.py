@@ -3,25 +3,29 @@
 import json
 import os
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import orjson
 from starlette.types import ASGIApp
 
-from nemoserve.engine.calls import Call, Frame
+from nemoserve.engine.adapted import Adapted, Adapters
+from nemoserve.engine.adapter_pool import Loader
+from nemoserve.engine.calls import AdapterRef, Call, Frame
 from nemoserve.engine.exchange import Exchange
 from nemoserve.engine.options import EngineSpec
-from nemoserve.engine.requests import why_not_resumable, with_stops
+from nemoserve.engine.requests import brings_template, why_not_resumable, with_stops
 from nemoserve.engine.watchdog import Watched
-from nemoserve.errors import ReplicaLostError
+from nemoserve.errors import RefusedError, ReplicaLostError
 
 
-class Backend(Watched, Protocol):
+class Backend(Watched, Loader, Protocol):
     app: ASGIApp
     not_resumable: str | None
     processes: list[tuple[str | None, int]]  # Each one's Ray node (None for this one) and pid.
+
+    async def loaded_adapters(self) -> int: ...
 
     async def close(self) -> None: ...
 
@@ -39,23 +43,47 @@ class RunningModel:
         self._backend = backend
         self._identity = spec.identity
         self._stops = _stop_strings(spec.folder)
+        self._trusts_templates = spec.trusts_templates
+        self._adapters = Adapters(backend, spec) if spec.options.get("enable_lora") else None
+
+    async def free_idle_adapters(self) -> None:
+        if self._adapters:
+            await self._adapters.pool.free_idle()
 
     async def answer(self, call: Call) -> AsyncGenerator[Frame, None]:
         if call.resumption and call.resumption.engine_identity != self._identity:
             raise ReplicaLostError("the replica that took over serves other weights")
-        body = orjson.loads(call.body or b"{}")
-        if self._stops and "messages" in body:
-            call = call._replace(body=orjson.dumps(with_stops(body, self._stops)))
-        exchange = Exchange(call, self._identity, self._backend.not_resumable or why_not_resumable(body))
-        async with aclosing(exchange.frames(self._backend.app)) as frames:
-            async for frame in frames:
-                if self._backend.dead:  # vLLM would report that to the client, as an error of the request.
-                    raise ReplicaLostError("its engine died")
-                yield frame
+        given = orjson.loads(call.body or b"{}")
+        if brings_template(given) and not self._trusts_templates:
+            message = "A request may bring a chat template only to a model with `engine.trust_request_chat_template`."
+            raise RefusedError(message, 400, "untrusted_chat_template")
+        async with self._adapted(call, given) as (body, stops, bos_id, hit):
+            if "messages" in body and (stops := self._stops if stops is None else stops):
+                body = with_stops(body, stops)
+            if body is not given:
+                call = call._replace(body=orjson.dumps(body))
+            exchange = Exchange(call, self._identity, self._backend.not_resumable or why_not_resumable(given), bos_id)
+            async with aclosing(exchange.frames(self._backend.app)) as frames:
+                async for frame in frames:
+                    if self._backend.dead:  # vLLM would report that to the client, as an error of the request.
+                        raise ReplicaLostError("its engine died")
+                    yield _under_its_name(frame, call.adapter, hit) if call.adapter else frame
+
+    def _adapted(self, call: Call, body: dict[str, Any]) -> AbstractAsyncContextManager[Adapted]:
+        if call.adapter is None:
+            return nullcontext(Adapted(body, None, None, hit=False))
+        if self._adapters is None:
+            raise ReplicaLostError("the replica still runs a config that has no adapters")
+        return self._adapters.hold(call.adapter, body)
 
 
-def _stop_strings(folder: Path) -> list[str]:
+def _under_its_name(frame: Frame, adapter: AdapterRef, hit: bool) -> Frame:
+    body = frame.body.replace(b'"model":' + orjson.dumps(adapter.version), b'"model":' + orjson.dumps(adapter.name))
+    return frame._replace(head=frame.head and frame.head._replace(adapter_hit=hit), body=body)
+
+
+def _stop_strings(folder: Path) -> tuple[str, ...]:
     """vLLM does not read these from `generation_config.json`."""
     path = folder / "generation_config.json"
     stops = json.loads(path.read_bytes()).get("stop_strings") if path.exists() else None
-    return [stops] if isinstance(stops, str) else list(stops or [])
+    return (stops,) if isinstance(stops, str) else tuple(stops or ())

@@ -24,6 +24,7 @@ class ModelShape:
     window: int | None
     dtype: str
     weight_bytes: int
+    hidden_size: int = 0
 
     @classmethod
     def from_config(cls, config: dict[str, Any], weight_bytes: int) -> "ModelShape":
@@ -47,6 +48,7 @@ class ModelShape:
             window=(size("sliding_window") or None) if config.get("use_sliding_window", True) else None,
             dtype=config.get("dtype") or config.get("torch_dtype") or "float32",
             weight_bytes=weight_bytes,
+            hidden_size=size("hidden_size", "n_embd"),
         )
 
     @classmethod
@@ -70,6 +72,12 @@ class ModelShape:
         groups = max(1, self.kv_groups // args.tensor_parallel_size)
         width = 1 if str(args.engine.get("kv_cache_dtype")).startswith("fp8") else _served_width(args)
         return 2 * layers * groups * self.head_size * width
+
+    def worker_adapter_bytes(self, args: ModelArgs, rank: int) -> int:
+        """At most, for an adapter on every linear layer. Tensor parallelism splits only half of each pair."""
+        attention = 4 * self.hidden_size + 2 * (self.heads + self.kv_groups) * self.head_size
+        layers = -(-self.layers // args.pipeline_parallel_size)
+        return layers * rank * (attention + 3 * (self.hidden_size + self.ffn_size)) * _served_width(args)
 
     def check(self, args: ModelArgs, device: Device) -> None:
         tp, pp = args.tensor_parallel_size, args.pipeline_parallel_size

@@ -1,25 +1,17 @@
-"""The ingress's side of Ray: it reads the models from Serve's status, and calls their replicas."""
+"""The ingress's side of Ray: it reads the models from Serve's status."""
 
 import asyncio
 import re
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator
 from dataclasses import replace
 from typing import Any
 
-import grpc
-from ray import serve
-from ray.exceptions import RayActorError, RayTaskError, TaskCancelledError
-from ray.serve.exceptions import DeploymentUnavailableError
-
-from nemoserve.engine.calls import Call, Frame
-from nemoserve.errors import ReplicaLostError
 from nemoserve_ray import ray_internals
 from nemoserve_ray.cards import CONVERTER, REPLICA, ModelCard, builder_name, fault_key, preparation_key, start_key
+from nemoserve_ray.ingress.links import ModelLink
 from nemoserve_ray.ingress.models import Model
 from nemoserve_ray.ingress.phases import Condition, Observation, Phase, condition_of
-from nemoserve_ray.ingress.responses import ApiError
 
 _SERVE_PREAMBLE = re.compile(r"Deploying app '.*?' failed with exception:\s*", re.DOTALL)
 _REMOVED = Condition(Phase.FAILED, "it was removed from the serve config")
@@ -28,6 +20,7 @@ _REMOVED = Condition(Phase.FAILED, "it was removed from the serve config")
 class Cluster:
     def __init__(self) -> None:
         self.models: dict[str, Model] = {}
+        self._links: dict[str, ModelLink] = {}
         self.url = ""
 
     async def refresh(self) -> None:
@@ -41,9 +34,11 @@ class Cluster:
         free = await asyncio.to_thread(ray_internals.free_resources_by_node) if unplaced else []
         for name in self.models.keys() - seen.keys():
             self.models.pop(name).update(Observation(), _REMOVED)
+            await self._links.pop(name).close()
         for name, observation in seen.items():
             if name not in self.models:
-                self.models[name] = Model(name, _Replicas(name).call)
+                self._links[name] = link = ModelLink(name)
+                self.models[name] = Model(name, link.call_replica, link.call_converter)
             deleting = applications[name]["status"] == "DELETING"
             self.models[name].update(
                 observation, _REMOVED if deleting else condition_of(observation, free, time.time())
@@ -84,32 +79,3 @@ async def _observe(name: str, application: dict[str, Any]) -> Observation:
     keys = start_key(seen.card.build), fault_key(seen.card.build)
     start_error, fault = await asyncio.to_thread(lambda: [ray_internals.read_note(key) for key in keys])
     return replace(seen, start_error=start_error, fault=fault)
-
-
-class _Replicas:
-    def __init__(self, application: str) -> None:
-        self._application = application
-        self._handle: Any = None
-
-    async def call(self, call: Call) -> AsyncGenerator[Frame, None]:
-        if self._handle is None:
-            handle = await asyncio.to_thread(serve.get_deployment_handle, REPLICA, self._application)
-            self._handle = self._handle or handle.options(method_name="answer", stream=True)
-        response = self._handle.remote(call)
-        finished = False
-        try:
-            async for frame in response:
-                finished = frame.last
-                yield frame
-        except (RayTaskError, ReplicaLostError) as error:
-            if not isinstance(cause := getattr(error, "cause", error), ReplicaLostError):
-                raise
-            raise ReplicaLostError(str(cause)) from None
-        except (RayActorError, TaskCancelledError, grpc.RpcError):
-            raise ReplicaLostError("its process ended") from None
-        except DeploymentUnavailableError:
-            message = f"The model {self._application!r} cannot answer: its replicas failed to start. See /status."
-            raise ApiError(503, "model_unavailable", message, retry_after_s=30) from None
-        finally:
-            if not finished:
-                response.cancel()  # The replica then aborts the request in its engine.

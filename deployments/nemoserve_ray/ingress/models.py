@@ -7,7 +7,9 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 from nemoserve.config import ModelArgs
-from nemoserve.engine.calls import Call, Frame
+from nemoserve.conversion.adapters.views import AdapterView
+from nemoserve.engine.calls import AdapterRef, Call, Frame
+from nemoserve_ray.ingress.adapters import AdapterDirectory, CallConverter
 from nemoserve_ray.ingress.phases import Condition, Observation, Phase
 from nemoserve_ray.ingress.responses import ApiError
 
@@ -17,9 +19,10 @@ _DEFAULTS = ModelArgs(checkpoint="none")  # The limits of a model that is still 
 
 
 class Model:
-    def __init__(self, name: str, call_replica: CallReplica) -> None:
+    def __init__(self, name: str, call_replica: CallReplica, call_converter: CallConverter) -> None:
         self.name = name
         self.call_replica = call_replica
+        self.adapters = AdapterDirectory(name, call_converter)
         self.created = int(time.time())
         self.seen = Observation()
         self.condition = Condition(Phase.PREPARING)
@@ -30,6 +33,7 @@ class Model:
 
     def update(self, seen: Observation, condition: Condition) -> None:
         self.seen, self.condition = seen, condition
+        self.adapters.enable(seen.card is not None and seen.card.has_adapters)
         if seen.card:
             self._deployed.set()
         now = time.monotonic()
@@ -44,7 +48,8 @@ class Model:
     def can_answer(self) -> bool:
         at_rest = self.seen.card is not None and self.seen.card.min_replicas == 0
         waking = self.condition.phase in (Phase.IDLE, Phase.STARTING, Phase.WAITING_FOR_RESOURCES)
-        return self.condition.phase is Phase.READY or (at_rest and waking)
+        knows_adapters = not self.adapters.enabled or self.adapters.snapshot is not None
+        return (self.condition.phase is Phase.READY or (at_rest and waking)) and knows_adapters
 
     @property
     def max_retries(self) -> int:
@@ -84,6 +89,21 @@ class Model:
         except TimeoutError:
             raise self._unavailable() from None
 
+    @asynccontextmanager
+    async def using_adapter(self, name: str | None) -> AsyncIterator[AdapterRef | None]:
+        if name is None:
+            yield None
+            return
+        async with self.waiting_for_replica():
+            try:
+                async with asyncio.timeout((self.seen.card or _DEFAULTS).max_wait_s):
+                    await self.adapters.until_decided(name)
+            except TimeoutError:
+                message = f"The adapter was not converted within max_wait_s. See the log of {self.name!r}'s Converter."
+                raise ApiError(503, "model_unavailable", message, retry_after_s=30) from None
+        async with self.adapters.use(name) as adapter:
+            yield adapter
+
     def _unavailable(self) -> ApiError:
         phase, detail = self.condition.phase, self.condition.detail
         state = "cannot answer" if phase is Phase.FAILED else f"got no replica within max_wait_s; it is {phase}"
@@ -98,6 +118,13 @@ class Model:
             "owned_by": "nemoserve",
             "max_model_len": length,
         }
+
+    def adapter_listing(self, name: str, view: AdapterView) -> dict[str, Any]:
+        return self.listing() | {"id": f"{self.name}:{name}", "parent": self.name, "version": view.version}
+
+    def listings(self) -> list[dict[str, Any]]:
+        usable = sorted((name, view) for name, view in self.adapters.views.items() if view.usable)
+        return [self.listing(), *(self.adapter_listing(name, view) for name, view in usable)]
 
     def status(self) -> dict[str, Any]:
         seen, card = self.seen, self.seen.card
@@ -116,6 +143,7 @@ class Model:
             "queued": max(0, self.in_flight - self._room),
             "retried": self.retried,
             "resumed": self.resumed,
+            "adapters": self.adapters.status() if self.adapters.enabled else None,
             "resources": self.condition.resources,
             "last_error": self.condition.last_error,
         }

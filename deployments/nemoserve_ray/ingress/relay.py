@@ -23,18 +23,19 @@ class Relay:
         self._created = b""
         self._token_ids: list[int] = []
 
-    async def run(self) -> None:
+    async def run(self, adapter_name: str | None) -> None:
         """Raises `ApiError` if nothing has been sent. After that, an error is the stream's last event."""
         with self._model.admit():
             try:
-                await self._attempt_until_done()
+                async with self._model.using_adapter(adapter_name) as adapter:
+                    await self._attempt_until_done(self._call._replace(adapter=adapter))
             except ApiError as error:
                 if self._head is None:
                     raise
                 await self._send({"type": "http.response.body", "body": error.event()})
 
-    async def _attempt_until_done(self) -> None:
-        call, retries = self._call, 0
+    async def _attempt_until_done(self, call: Call) -> None:
+        retries = 0
         while True:
             try:
                 return await self._attempt(call)
@@ -68,6 +69,7 @@ class Relay:
     async def _forward(self, frame: Frame) -> None:
         if frame.head and self._head is None:
             self._head = frame.head
+            self._model.adapters.count(frame.head.adapter_hit)
             headers = [(b"content-type", frame.head.content_type)]
             if frame.last:
                 headers.append((b"content-length", b"%d" % len(frame.body)))

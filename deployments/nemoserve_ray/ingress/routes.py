@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from nemoserve.engine.calls import Call
 from nemoserve.errors import did_you_mean
+from nemoserve_ray.ingress.adapter_routes import change_adapter, require_admin
 from nemoserve_ray.ingress.models import Model
 from nemoserve_ray.ingress.relay import Relay
 from nemoserve_ray.ingress.responses import ApiError
@@ -38,14 +39,27 @@ def http_app(models: Mapping[str, Model]) -> Starlette:
         return JSONResponse({"models": {name: models[name].status() for name in sorted(models)}})
 
     async def list_models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [models[name].listing() for name in sorted(models)]})
+        return JSONResponse(
+            {"object": "list", "data": [each for name in sorted(models) for each in models[name].listings()]}
+        )
 
     async def show_model(request: Request) -> Response:
-        return JSONResponse(_named_model(models, request.path_params["name"]).listing())
+        model, adapter = _named_model(models, request.path_params["name"])
+        return JSONResponse(
+            model.listing() if adapter is None else model.adapter_listing(adapter, model.adapters.ready_view(adapter))
+        )
+
+    async def adapter(request: Request) -> Response:
+        require_admin(request)
+        model, stacked = _named_model(models, request.path_params["model"])
+        if stacked is not None:
+            raise ApiError(400, "invalid_name", f"An adapter belongs to a base model. Use {model.name!r}.")
+        return await change_adapter(request, model, request.path_params["name"])
 
     routes = [
         *(Route(path, _Inference(models, path), methods=["POST"]) for path in INFERENCE_PATHS),
         Route("/v1/models", list_models),
+        Route("/v1/models/{model}/adapters/{name:path}", adapter, methods=["PUT", "DELETE"]),
         Route("/v1/models/{name:path}", show_model),
         Route("/health", health),
         Route("/ready", ready),
@@ -63,8 +77,9 @@ class _Inference:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         body = (await request.body()).removeprefix(b"\xef\xbb\xbf")
-        model = _named_model(self._models, _parse(body).get("model"))
-        await Relay(model, Call(self._path, body, request.headers.get("x-request-id") or uuid.uuid4().hex), send).run()
+        model, adapter = _named_model(self._models, _parse(body).get("model"))
+        call = Call(self._path, body, request.headers.get("x-request-id") or uuid.uuid4().hex)
+        await Relay(model, call, send).run(adapter)
 
 
 def _parse(body: bytes) -> dict[str, Any]:
@@ -77,9 +92,12 @@ def _parse(body: bytes) -> dict[str, Any]:
     return document
 
 
-def _named_model(models: Mapping[str, Model], name: Any) -> Model:
-    if isinstance(name, str) and name in models:
-        return models[name]
+def _named_model(models: Mapping[str, Model], name: Any) -> tuple[Model, str | None]:
+    """The model, and the adapter if the name is `model:adapter`."""
+    if isinstance(name, str):
+        base, colon, adapter = name.partition(":")
+        if base in models:
+            return models[base], adapter if colon else None
     known = f"The models are: {', '.join(sorted(models)) or 'none'}."
     if not isinstance(name, str):
         raise ApiError(400, "model_required", f"The body must name a `model`. {known}", param="model")

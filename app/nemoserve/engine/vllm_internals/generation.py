@@ -26,6 +26,8 @@ class ResumableLLM(AsyncLLM):
         generation = current_generation.get() or Generation()
         generation.not_resumable = generation.not_resumable or _why_not_resumable(prompt, sampling_params, generation)
         generation.started = True
+        if generation.bos_id is not None:
+            prompt = prompt | {"prompt_token_ids": [generation.bos_id, *prompt["prompt_token_ids"]]}
         if generation.resume_from:
             outputs = self._resume(prompt, sampling_params, request_id, generation.resume_from, options)
         else:

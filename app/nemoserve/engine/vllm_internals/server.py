@@ -4,10 +4,13 @@ vLLM has no public way to get its OpenAI app around an engine of one's own class
 """
 
 import asyncio
+import itertools
 import json
 import os
+import pkgutil
 from argparse import Namespace
 from contextlib import AsyncExitStack
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -15,19 +18,21 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.lora.request import LoRARequest
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from nemoserve.engine.vllm_internals.generation import ResumableLLM
-from nemoserve.errors import ConfigError, did_you_mean
+from nemoserve.errors import ConfigError, RefusedError, ReplicaLostError, did_you_mean
 
 
 class VllmServer:
     def __init__(self, engine: ResumableLLM, app: Any, args: Namespace, lifespan: AsyncExitStack) -> None:
         self._engine = engine
         self._lifespan = lifespan
+        self._adapter_ids = itertools.count(1)
         self.app = app
         self.processes: list[tuple[str | None, int]] = []
         # A parser's state lives in the handler, and middleware may part an output from its events.
@@ -42,6 +47,8 @@ class VllmServer:
             ToolParserManager.import_tool_parser(args.tool_parser_plugin)
         if args.reasoning_parser_plugin:
             ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+        if "." in args.distributed_executor_backend:  # By name, vLLM would not see that it supports pipelines.
+            args.distributed_executor_backend = pkgutil.resolve_name(args.distributed_executor_backend)
         engine_args = AsyncEngineArgs.from_cli_args(args)
         engine = ResumableLLM.from_vllm_config(
             engine_args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER),
@@ -71,6 +78,27 @@ class VllmServer:
 
     async def ping(self) -> None:
         await self._engine.collective_rpc("check_health")
+
+    async def load_adapter(self, version: str, folder: Path) -> None:
+        """Before any request uses it: an adapter that failed to load in the middle of a step would end the engine."""
+        request = LoRARequest(version, next(self._adapter_ids), str(folder))
+        try:
+            await self._engine.add_lora(request)
+        except Exception as error:
+            if self.dead:
+                raise ReplicaLostError("its engine died") from None
+            await self._engine.remove_lora(request.lora_int_id)  # Some workers may have taken it.
+            raise RefusedError(f"vLLM could not load the adapter: {error}", 422, "invalid_adapter") from None
+        self.app.state.openai_serving_models.lora_requests[version] = request
+
+    async def unload_adapter(self, version: str) -> None:
+        """vLLM's own unload route only forgets the name."""
+        request = self.app.state.openai_serving_models.lora_requests.pop(version)
+        await self._engine.remove_lora(request.lora_int_id)
+
+    async def loaded_adapters(self) -> int:
+        """As the workers count them."""
+        return len(await self._engine.list_loras())
 
     async def close(self) -> None:
         await self._lifespan.aclose()

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from nemoserve.engine.janitor import Janitor
+from nemoserve.engine.vllm_internals.cpu_lora import mask_tokens_without_an_adapter
 
 
 class WorkerExtension:
@@ -18,6 +19,8 @@ class WorkerExtension:
             runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
                 batch_size=runner.max_num_tokens, dtype=self.model_config.dtype, device=self.device
             )
+        if self.device.type == "cpu" and self.lora_config:
+            mask_tokens_without_an_adapter()
         if not is_in_ray_actor():
             return None, os.getpid()
         import ray

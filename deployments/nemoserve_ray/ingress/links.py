@@ -1,0 +1,70 @@
+"""Calls from the ingress to one model's deployments, with Ray's errors turned into ours."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import grpc
+from ray.exceptions import RayActorError, RayTaskError, TaskCancelledError
+from ray.serve.exceptions import DeploymentUnavailableError
+
+from nemoserve.engine.calls import Call, Frame
+from nemoserve.errors import NemoserveError, RefusedError, ReplicaLostError
+from nemoserve_ray import ray_internals
+from nemoserve_ray.cards import CONVERTER, REPLICA
+from nemoserve_ray.ingress.responses import ApiError
+
+_PROCESS_LOST = (RayActorError, TaskCancelledError, grpc.RpcError)
+
+
+class ModelLink:
+    def __init__(self, application: str) -> None:
+        self._application = application
+        self._handles: dict[str, Any] = {}
+
+    def _handle(self, deployment: str, **options: Any) -> Any:
+        if deployment not in self._handles:
+            self._handles[deployment] = ray_internals.new_handle(self._application, deployment).options(**options)
+        return self._handles[deployment]
+
+    async def call_replica(self, call: Call) -> AsyncGenerator[Frame, None]:
+        handle = self._handle(REPLICA, method_name="answer", stream=True)
+        response = (handle.options(multiplexed_model_id=call.adapter.version) if call.adapter else handle).remote(call)
+        finished = False
+        try:
+            async for frame in response:
+                finished = frame.last
+                yield frame
+        except (RayTaskError, NemoserveError) as error:
+            raise _ours(error) from None
+        except _PROCESS_LOST:
+            raise ReplicaLostError("its process ended") from None
+        except DeploymentUnavailableError:
+            raise self._unavailable("its replicas failed to start") from None
+        finally:
+            if not finished:
+                response.cancel()  # The replica then aborts the request in its engine.
+
+    async def call_converter(self, method: str, *arguments: Any) -> Any:
+        try:
+            return await self._handle(CONVERTER).options(method_name=method).remote(*arguments)
+        except (RayTaskError, NemoserveError) as error:
+            raise _ours(error) from None
+        except (*_PROCESS_LOST, DeploymentUnavailableError):
+            raise self._unavailable("its Converter is away") from None
+
+    async def close(self) -> None:
+        for handle in self._handles.values():
+            await handle.shutdown_async()
+
+    def _unavailable(self, why: str) -> ApiError:
+        message = f"The model {self._application!r} cannot answer: {why}. See /status."
+        return ApiError(503, "model_unavailable", message, retry_after_s=30)
+
+
+def _ours(error: Exception) -> Exception:
+    cause = getattr(error, "cause", error)
+    if isinstance(cause, RefusedError):
+        return ApiError(cause.status, cause.code, cause.message)
+    if isinstance(cause, ReplicaLostError):
+        return ReplicaLostError(str(cause))
+    return ApiError(503, "model_unavailable", str(cause)) if isinstance(cause, NemoserveError) else error

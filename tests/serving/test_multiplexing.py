@@ -1,0 +1,128 @@
+"""A replica's pool of adapters, the routing to it, and the feed that keeps every ingress in step."""
+
+import asyncio
+from collections import Counter
+from contextlib import AsyncExitStack
+
+import pytest
+
+from nemoserve.conversion.adapters.views import AdapterView, State
+from nemoserve.engine.adapter_pool import IDLE_S, PATIENCE_S, AdapterPool
+from nemoserve_ray import adapter_feed
+from nemoserve_ray.adapter_feed import AdapterFeed
+from nemoserve_ray.routing import rank_replicas
+
+
+class Engine:
+    def __init__(self, slots, capacity):
+        self.now = 0
+        self.loads = []
+        self.loaded = set()
+        self.pool = AdapterPool(self, slots, capacity, lambda: self.now)
+
+    async def load_adapter(self, version, folder):
+        await asyncio.sleep(0)
+        if version == "broken":
+            raise ValueError(version)
+        self.loads.append(version)
+        self.loaded.add(version)
+
+    async def unload_adapter(self, version):
+        self.loaded.remove(version)
+
+    async def use(self, version):
+        async with self.pool.hold(version, None) as hit:
+            assert version in self.loaded
+            return hit
+
+
+async def until_quiet():
+    for _ in range(20):
+        await asyncio.sleep(0)
+
+
+async def test_an_adapter_is_loaded_once_and_the_least_recent_idle_one_goes():
+    engine = Engine(slots=2, capacity=3)
+    async with engine.pool.hold("busy", None):
+        await asyncio.gather(*(engine.use("a") for _ in range(5)))
+        assert [await engine.use(version) for version in "baca"] == [False, True, False, True]
+        assert (engine.loads, engine.loaded) == (["busy", "a", "b", "c"], {"busy", "a", "c"})
+        engine.now = IDLE_S
+        await engine.pool.free_idle()
+        assert engine.loaded == {"busy"}
+
+
+async def test_one_that_fails_to_load_evicts_nothing_and_keeps_no_slot():
+    engine = Engine(slots=1, capacity=1)
+    await engine.use("good")
+    with pytest.raises(ValueError, match="broken"):
+        await engine.use("broken")
+    assert await engine.use("good")
+
+
+async def test_a_cold_adapter_is_not_starved_by_a_hot_one():
+    engine = Engine(slots=1, capacity=2)
+    async with AsyncExitStack() as running:
+        await running.enter_async_context(engine.pool.hold("hot", None))
+        cold = asyncio.create_task(engine.use("cold"))
+        await until_quiet()
+        assert await engine.use("hot")  # For a while, batching it in is the better use of the engine.
+        engine.now = PATIENCE_S
+        later = asyncio.create_task(engine.use("hot"))
+        await until_quiet()
+        assert (cold.done(), later.done()) == (False, False)
+    done, _ = await asyncio.wait([cold, later], return_when=asyncio.FIRST_COMPLETED)
+    assert cold in done
+    await later
+
+
+@pytest.mark.parametrize("turns", range(8))
+async def test_a_client_that_leaves_at_any_moment_keeps_no_slot(turns):
+    engine = Engine(slots=1, capacity=1)
+    first, leaving = asyncio.create_task(engine.use("a")), asyncio.create_task(engine.use("b"))
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    leaving.cancel()
+    await asyncio.gather(first, leaving, return_exceptions=True)
+    await engine.use("c")
+    await until_quiet()
+    assert engine.loaded == {"c"}
+
+
+def homes(replicas):
+    return {key: rank_replicas(key, dict.fromkeys(replicas, 3))[0] for key in map(str, range(1000))}
+
+
+def test_adapters_spread_evenly_and_few_move_when_a_replica_comes():
+    three, four = homes("abc"), homes("dcba")
+    assert all(280 < count < 390 for count in Counter(three.values()).values())
+    assert {four[key] for key in three if three[key] != four[key]} == {"d"}
+
+
+def test_a_busy_adapter_spreads_over_as_many_replicas_as_it_needs():
+    loads = dict.fromkeys("abcd", 0)
+    used = []
+    for _ in range(200):
+        loads[rank_replicas("hot", loads)[0]] += 1
+        used.append(sum(map(bool, loads.values())))
+    assert (used[2], used[-1]) == (1, 4)
+    assert max(loads.values()) <= 1.25 * 50 + 3
+
+
+def test_the_base_goes_to_the_least_busy():
+    assert rank_replicas("", {"a": 4, "b": 1, "c": 2}) == ["b", "c", "a"]
+
+
+async def test_a_change_counts_as_served_only_once_every_ingress_has_it(monkeypatch):
+    monkeypatch.setattr(adapter_feed, "POLL_S", 0)  # No earlier Converter is waited for, and no poll waits.
+    monkeypatch.setattr(adapter_feed, "GONE_AFTER_S", 10**6)
+    feed = AdapterFeed("base", "/versions")
+    old = [(await feed.next_snapshot(ingress, None, [])).revision for ingress in "ab"]
+    feed.publish({"x": AdapterView(State.READY, "v2")})
+    heard = asyncio.create_task(feed.until_heard())
+    new = [await feed.next_snapshot(ingress, revision, ["v1"]) for ingress, revision in zip("ab", old, strict=True)]
+    await feed.next_snapshot("a", new[0].revision, [])
+    await until_quiet()
+    assert (heard.done(), feed.versions_in_use()) == (False, {"v1"})
+    await feed.next_snapshot("b", new[1].revision, [])
+    await heard
