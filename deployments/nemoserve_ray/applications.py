@@ -21,7 +21,7 @@ from nemoserve_ray.cards import CONVERTER, REPLICA, ModelCard, preparation_key
 from nemoserve_ray.converter import Converter
 from nemoserve_ray.hardware import live_nodes
 from nemoserve_ray.ingress.deployment import Ingress
-from nemoserve_ray.placement import plan_placement
+from nemoserve_ray.placement import ON_THE_HEAD, plan_placement
 from nemoserve_ray.preparation import prepare_model
 from nemoserve_ray.replica import Replica, StartBackend
 from nemoserve_ray.routing import AffinityRouter
@@ -41,8 +41,7 @@ def build_ingress(args: dict[str, Any]) -> serve.Application:
     return serve.deployment(
         Ingress,
         name="Ingress",
-        # On the head, because a stream can outlive its replica's node but not its ingress's.
-        ray_actor_options={"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
+        ray_actor_options=dict(ON_THE_HEAD),
         max_ongoing_requests=_INGRESS_REQUESTS,
         graceful_shutdown_timeout_s=_INGRESS_DRAIN_S,
         max_surge_percent=100,
@@ -110,7 +109,7 @@ def _bind(
     return serve.deployment(
         Converter,
         name=CONVERTER,
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options=dict(ON_THE_HEAD),
         max_ongoing_requests=_CONVERTER_REQUESTS,
         max_surge_percent=100,
         logging_config=_NO_ACCESS_LOG,

@@ -13,6 +13,9 @@ _USUAL_DEVICES_PER_NODE = 8
 _TRACE = 0.001  # Ray's way to ask for a kind of node without using it up.
 _ROUNDING = 1e-6
 
+# For the ingress and the Converters. Elsewhere they would keep a device's node from scaling down, and be lost with it.
+ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": _TRACE}}
+
 
 @dataclass(frozen=True)
 class Placement:

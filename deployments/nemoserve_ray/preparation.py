@@ -14,6 +14,7 @@ from nemoserve.conversion.planning import Options, resolve_options
 from nemoserve.engine.shapes import ModelShape
 from nemoserve.errors import NemoserveError, SourceUnavailableError
 from nemoserve_ray import ray_internals
+from nemoserve_ray.placement import ON_THE_HEAD
 
 MAX_LOST_CONVERTERS = 3
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 2, 60
@@ -61,7 +62,7 @@ class ModelConverter:
 def prepare_model(args: ModelArgs, note_key: str) -> tuple[Path, ModelShape]:
     def attempt() -> tuple[Path, ModelShape]:
         for _ in range(MAX_LOST_CONVERTERS):
-            converter: Any = ray.remote(num_cpus=0)(ModelConverter).remote(args)
+            converter: Any = ray.remote(**ON_THE_HEAD)(ModelConverter).remote(args)
             try:
                 result: tuple[Path, ModelShape] | NemoserveError = ray.get(converter.prepare.remote(note_key))
             except ray.exceptions.RayActorError as error:

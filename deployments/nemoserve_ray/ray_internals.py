@@ -1,6 +1,8 @@
 """Every use of Ray's private interfaces. `pyproject.toml` pins the release that they were tested with."""
 
+import asyncio
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,27 @@ def new_handle(application: str, deployment: str) -> Any:
     for key in [key for key in client.handle_cache if key[:2] == (deployment, application)]:
         del client.handle_cache[key]
     return client.get_handle(deployment, application, check_exists=False)
+
+
+async def hang_up_when_dead(replica: Any) -> None:
+    """Cancel the calls to a replica that has left its router, once Ray says that it is dead.
+
+    Serve's gRPC channels have no keep-alive, so a call to a node that lost power would wait for ever.
+    """
+    while True:
+        try:
+            with suppress(ray.exceptions.ActorUnavailableError):
+                await replica._actor_handle.__ray_ready__.remote()
+        except ray.exceptions.ActorDiedError:
+            break
+        await asyncio.sleep(1)
+    if replica._channel is not None:
+        await replica._channel.close(grace=2)  # A replica that was drained may have a last frame on the way.
+
+
+def died_before_accepting(error: RuntimeError) -> bool:
+    """Serve routes round a dead replica, but has only this error for one that dies just as it is called."""
+    return str(error).startswith("Unexpected error (StatusCode.")
 
 
 def count_unplaced(replica_ids: list[str]) -> int:

@@ -11,7 +11,8 @@ from typing import Any
 
 from ray import serve
 
-from nemoserve.config import Device, ModelArgs
+from nemoserve.config import Device, ModelArgs, cache_root
+from nemoserve.conversion.cache import Cache
 from nemoserve.engine.calls import Call, Frame
 from nemoserve.engine.janitor import Janitor
 from nemoserve.engine.options import EngineSpec
@@ -39,6 +40,8 @@ class Replica:
         self._janitor = Janitor()
         try:
             await engine_host.require_folder_on_every_node(spec.folder)
+            # The Converter's lease is on the newest version, and during an update this may be an older one.
+            self._lease = Cache(cache_root(args.cache_dir)).lease(spec.folder)
             self._backend = await start_backend(spec, context.app_name)
         except Exception as error:
             message = str(error)

@@ -4,12 +4,15 @@ Every ingress ranks the replicas for an adapter in the same order, by a rendezvo
 When a replica comes or goes, only its share of the adapters moves.
 """
 
+import asyncio
 import hashlib
 import random
 from collections.abc import Mapping
 from typing import Any
 
 from ray.serve.request_router import RequestRouter
+
+from nemoserve_ray import ray_internals
 
 LOAD_FACTOR, LOAD_SLACK = 1.25, 2  # A replica is passed over above this multiple of the mean load, plus this much.
 
@@ -27,6 +30,19 @@ def rank_replicas(key: str, loads: Mapping[str, int]) -> list[str]:
 
 
 class AffinityRouter(RequestRouter):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._known: dict[Any, Any] = {}
+        self._farewells: set[asyncio.Task[None]] = set()
+
+    def update_replicas(self, replicas: list[Any]) -> None:
+        before, self._known = self._known, {replica.replica_id: replica for replica in replicas}
+        for gone in before.keys() - self._known.keys():
+            task = asyncio.create_task(ray_internals.hang_up_when_dead(before[gone]))
+            self._farewells.add(task)
+            task.add_done_callback(self._farewells.discard)
+        super().update_replicas(replicas)
+
     async def choose_replicas(self, candidate_replicas: list[Any], pending_request: Any = None) -> list[list[Any]]:
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         loads = {name: self.replica_queue_len_cache.get(replica.replica_id) or 0 for name, replica in replicas.items()}

@@ -179,6 +179,19 @@ def test_a_slow_qwen_tokenizer_folder(tmp_path):
     assert_same_ids(original, lambda text: converted.encode(text).ids)
 
 
+def test_a_tokenizer_json_that_comes_alone_still_stops(tmp_path):
+    reference = Reference("nemo1-llama31-torchdist")
+    shutil.copy(reference.tokenizer / "tokenizer.json", tmp_path)
+    out = convert(shutil.copy(reference.path, tmp_path), tmp_path / "out")
+    assert json.loads((out / "generation_config.json").read_text())["eos_token_id"] == [499, 496]
+    assert (
+        json.loads((out / "nemoserve.json").read_text())["choices"]["kind of tokenizer"]["origin"]
+        == "beside the checkpoint"
+    )
+    prompt = reference.expected["prompts"][0]
+    assert AutoTokenizer.from_pretrained(out)(prompt["prompt"]).input_ids == prompt["input_ids"]
+
+
 def test_tokens_that_nemo_added_and_every_stop_id_carry_over(tmp_path):
     source = TRAINED.unpacked(tmp_path / "source")
     config = source / "context/model.yaml"

@@ -46,6 +46,13 @@ def alive(process):
     return False
 
 
+def janitors_of(owners):
+    """They are nobody's children, but each names its owner."""
+    pids = {str(owner.pid) for owner in owners}
+    commands = [(process, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"])]
+    return [process for process, words in commands if "janitor.py" in "".join(words[-2:]) and words[-1] in pids]
+
+
 def events(lines):
     """The data of each server-sent event, parsed unless it is the end mark."""
     for line in lines:
@@ -161,9 +168,7 @@ class Terminal(Endpoint):
         if not alive(self.process):
             return []
         family = [self.process, *self.process.children(recursive=True)]
-        pids = {str(process.pid) for process in family}
-        commands = [(process, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"])]
-        family += [process for process, words in commands if "janitor.py" in "".join(words[-2:]) and words[-1] in pids]
+        family += janitors_of(family)
         os.killpg(self.process.pid, signal.SIGINT)
         with contextlib.suppress(AssertionError):
             wait_for(lambda: not any(map(alive, family)), timeout=120)

@@ -9,7 +9,7 @@ import ray
 
 from tests.fake_engine import counted
 from tests.references import ATLAS, ZARR, run_cli
-from tests.service.harness import alive, free_port, text_of, wait_for
+from tests.service.harness import alive, free_port, janitors_of, text_of, wait_for
 
 FAKE = "tests.fake_engine:build_model"
 QUICK = {"look_back_period_s": 1, "upscale_delay_s": 0, "downscale_delay_s": 1}
@@ -176,10 +176,17 @@ def test_losing_a_converter_or_a_node(cluster, tmp_path):
     with cluster.stream("pair", max_tokens=8, user=str(tmp_path / "gate")) as stream:
         received = [next(stream)]
         replica = psutil.Process(received[0]["pid"])
-        cluster.nodes.remove_node(nodes[replica.ppid()], allow_graceful=False)
-        wait_for(lambda: not alive(replica))
-        (tmp_path / "gate").touch()
-        received += stream
+        # As when a node loses power: its connections stay open and silent, and nothing on it cleans up.
+        for janitor in janitors_of([replica]):
+            janitor.kill()
+        replica.suspend()
+        try:
+            cluster.nodes.remove_node(nodes[replica.ppid()], allow_graceful=False)
+            (tmp_path / "gate").touch()
+            received += stream
+            assert alive(replica)
+        finally:
+            replica.kill()
     assert (text_of(received), received[-1]) == (counted(8), "[DONE]")
     assert len({event["created"] for event in received[:-1]}) == 1
     assert cluster.wait_until("pair", lambda model: model["resources"])["phase"] == "ready"

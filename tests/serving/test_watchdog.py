@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 
@@ -86,7 +87,8 @@ async def test_an_engine_that_is_suspended(start):
     assert "suspended" in await Engine(process).watch()
 
 
-def test_the_janitor_cleans_up_after_sigkill():
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_the_janitor_cleans_up_after_its_owner(fate):
     segment = f"/dev/shm/psm_test_{os.getpid()}"
     with subprocess.Popen(
         [sys.executable, "-c", OWNER, segment], stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -94,5 +96,6 @@ def test_the_janitor_cleans_up_after_sigkill():
         engine = psutil.Process(int(owner.stdout.readline()))
         engine.suspend()
         assert os.path.exists(segment)
-        owner.kill()
+        owner.send_signal(fate)
+        owner.wait(60)
     wait_for(lambda: not alive(engine) and not os.path.exists(segment), timeout=60)

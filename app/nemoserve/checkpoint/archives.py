@@ -10,12 +10,12 @@ import weakref
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from nemoserve.checkpoint.blobs import Blob, Tree, read_exactly
 from nemoserve.errors import CheckpointError, OutputError
 
 MAX_MEMBERS = 1_000_000
-_MAX_EXTENDED_HEADER_BYTES = 2**20
 _GZIP_MAGIC = b"\x1f\x8b"
 _COPY_BYTES = 2**20
 
@@ -30,44 +30,47 @@ def open_archive(blob: Blob, scratch: Path | None, needed: Callable[[str], bool]
     blob.refuse_lfs_pointer()
     try:
         if blob.head(2) != _GZIP_MAGIC:
-            with tarfile.open(fileobj=blob.open(2**15), mode="r:", tarinfo=_Member) as archive:
-                return _members(archive, blob, lambda member, name: blob.part(member.offset_data, member.size, name))
-        spool = _Spool(scratch)
-        with (
-            gzip.GzipFile(fileobj=blob.open(_COPY_BYTES)) as inflated,
-            tarfile.open(fileobj=inflated, mode="r:", tarinfo=_Member) as archive,
-        ):
-            tree = _members(
-                archive,
-                blob,
-                lambda member, name: (
-                    spool.keep(archive, member, name) if needed(member.name) else Blob(name, member.size, _not_kept)
-                ),
+            return _members(
+                blob, blob.open(2**15), lambda _, member, name: blob.part(member.offset_data, member.size, name)
             )
+        spool = _Spool(scratch)
+
+        def place(archive: tarfile.TarFile, member: tarfile.TarInfo, name: str) -> Blob:
+            return spool.keep(archive, member, name) if needed(member.name) else Blob(name, member.size, _not_kept)
+
+        with gzip.GzipFile(fileobj=blob.open(_COPY_BYTES)) as inflated:
+            tree = _members(blob, inflated, place)
             while inflated.read(_COPY_BYTES):  # gzip checks its CRC at the very end.
                 pass
             return tree
-    except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+    except (tarfile.TarError, EOFError, RecursionError, ValueError, zlib.error, gzip.BadGzipFile) as error:
         raise CheckpointError(
             f"{blob.name} is truncated, damaged or not a tar archive ({error}). Copy or download it again."
         ) from None
 
 
-def _members(archive: tarfile.TarFile, blob: Blob, place: Callable[[tarfile.TarInfo, str], Blob]) -> Tree:
+def _members(blob: Blob, file: Any, place: Callable[[tarfile.TarFile, tarfile.TarInfo, str], Blob]) -> Tree:
+    watched: Any = _Watched(file)
+    archive = tarfile.TarFile(fileobj=watched)
     tree: Tree = {}
     links: dict[str, str] = {}
     for count, member in enumerate(archive):
         if count >= MAX_MEMBERS:
             raise CheckpointError(f"{blob.name} has over {MAX_MEMBERS:,} members. Archive the checkpoint alone.")
         path = _confined(member.name, blob)
+        if member.size < 0:
+            raise tarfile.ReadError(f"{path} has a negative size")
         if member.issparse():
             raise CheckpointError(f"{blob.name} holds {path} as a sparse file. Pack it again without `--sparse`.")
         if member.isfile() and not posixpath.basename(path).startswith("._"):  # macOS adds `._` twins.
-            tree[path] = place(member, f"{path} in {blob.name}")
+            tree[path] = place(archive, member, f"{path} in {blob.name}")
         elif member.issym():
             links[path] = _confined(posixpath.join(posixpath.dirname(path), member.linkname), blob)
         elif member.islnk():
             links[path] = _confined(member.linkname, blob)
+    # `tarfile` takes a cut or garbled header for the end of the archive.
+    if watched.last_read != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError("it has no end mark")
     return tree | {path: tree[target] for path, target in links.items() if target in tree}
 
 
@@ -81,20 +84,19 @@ def _confined(name: str, blob: Blob) -> str:
     return path
 
 
-class _Member(tarfile.TarInfo):
-    """Stricter than `tarfile`, which takes a cut or garbled header for the end of the archive."""
+class _Watched:
+    """The file under `tarfile`, which would otherwise read an extended header of any size that is claimed."""
 
-    @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_Member":
-        try:
-            member = super().frombuf(buf, encoding, errors)
-        except tarfile.HeaderError as error:
-            if buf == bytes(tarfile.BLOCKSIZE):
-                raise
-            raise tarfile.ReadError(error) from None
-        if member.size < 0 or (not member.isfile() and member.size > _MAX_EXTENDED_HEADER_BYTES):
-            raise tarfile.ReadError(f"a header claims {member.size:,} bytes")
-        return member
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
+        self.last_read = b""
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _COPY_BYTES:
+            raise tarfile.ReadError(f"a header claims {size:,} bytes")
+        self.last_read = self._file.read(size)
+        return self.last_read
 
 
 class _Spool:

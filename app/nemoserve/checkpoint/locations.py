@@ -95,9 +95,11 @@ def locate(location: str, *, accept_hugging_face: bool = False) -> Located:
     parent, name = posixpath.split(path)
     if blob := store.file(path):
         if name not in ("model_config.yaml", "run_config.yaml", "model_weights.ckpt"):
-            beside = store.tree(parent, 1)
-            if posixpath.basename(parent) == "nemo":
-                beside = store.tree(posixpath.dirname(parent), 1) | beside
+            beside: Tree = {}
+            with suppress(ConfigError):  # A store may let one read an object but not list its neighbours.
+                beside = store.tree(parent, 1)
+                if posixpath.basename(parent) == "nemo":
+                    beside = store.tree(posixpath.dirname(parent), 1) | beside
             return Located(path, blob, _tokenizer_files(beside))
         path = parent
     elif name in ("weights", "model_weights", "context") and any(store.file(f"{parent}/{f}") for f in CONFIG_FILES):
@@ -118,14 +120,14 @@ def without_download(location: str) -> str | None:
 
 
 def is_hugging_face(names: Collection[str]) -> bool:
-    return "config.json" in names and bool(_hugging_face_weights(names))
+    return "config.json" in names and bool(hugging_face_weights(names))
 
 
-def _hugging_face_weights(names: Collection[str]) -> list[str]:
+def hugging_face_weights(names: Collection[str]) -> list[str]:
     top = [name for name in names if "/" not in name]
-    return [name for name in top if name.endswith(".safetensors")] or [
-        name for name in top if re.fullmatch(r"pytorch_model.*\.bin", name)
-    ]
+    # Mistral's repositories hold the weights twice, the second time as `consolidated.safetensors`.
+    patterns = (r"model.*\.safetensors", r"(?!adapter_).*\.safetensors", r"pytorch_model.*\.bin")
+    return next(filter(None, ([name for name in top if re.fullmatch(each, name)] for each in patterns)), [])
 
 
 def choose(name: str, tree: Tree) -> Located:
@@ -185,7 +187,7 @@ def _files_to_fetch(names: list[str], accept_hugging_face: bool) -> list[str]:
     small = hub.tokenizer_files(names)
     if accept_hugging_face and is_hugging_face(names):
         code = [name for name in names if re.fullmatch(r"[^/]+\.(py|txt|tiktoken)|\d+_\w+/[^/]+", name)]
-        return [*small, *code, *_hugging_face_weights(names)]
+        return [*small, *code, *hugging_face_weights(names)]
     found = _candidates(names)
     if len(found) > 1 and _LATEST_ITERATION not in names:
         listing = "".join(f"\n  {path}" for path in found[:50])

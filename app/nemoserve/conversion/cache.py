@@ -138,6 +138,7 @@ class Cache:
         """Keep a model from being pruned in the moments before a lease is taken on it."""
         if folder.parent == self._models:
             (self._locks / f"{folder.name}.reserved").touch()
+            open(self._locks / folder.name, "ab").close()  # So that a node that may only read can take its lease.
 
     def lease(self, folder: Path) -> IO[bytes] | None:
         """Keep a model from being pruned until the result is closed, or its process ends in whatever way."""

@@ -14,6 +14,7 @@ import psutil
 
 _ENGINE_SEGMENT = re.compile(r"psm_|sem\.mp-|nccl-|torch_|.*cpushm")
 _LOOK_INTERVAL_S = 0.5
+_LONGEST_SUSPENSION_S = 5
 
 
 class Janitor:
@@ -25,7 +26,7 @@ class Janitor:
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
 
     def settle(self) -> None:
-        """Start-up is over: the janitor takes a last look, and then sleeps."""
+        """Start-up is over: the janitor takes a last look, and then only waits."""
         assert self._process.stdin
         assert self._process.stdout
         self._process.stdin.write(b"\n")
@@ -40,6 +41,17 @@ def _segments(process: psutil.Process) -> set[str]:
             each.path for each in os.scandir("/dev/shm") if each.inode() in inodes and _ENGINE_SEGMENT.match(each.name)
         }
     return set()
+
+
+def _wait_for_end(owner: psutil.Process) -> None:
+    """A suspended owner is ended too: it holds requests, and cannot say so itself."""
+    os.read(0, 1)  # The word that start-up is over.
+    suspended_s = 0
+    while not select.select([sys.stdin], [], [], 1)[0]:
+        with suppress(psutil.Error):
+            suspended_s = suspended_s + 1 if owner.status() == psutil.STATUS_STOPPED else 0
+            if suspended_s >= _LONGEST_SUSPENSION_S:
+                owner.kill()
 
 
 def _watch(owner: psutil.Process) -> None:
@@ -57,7 +69,7 @@ def _watch(owner: psutil.Process) -> None:
     look()
     with suppress(BrokenPipeError):
         os.write(1, b"\n")
-    sys.stdin.buffer.read()
+    _wait_for_end(owner)
     look()
     for process in family - {owner, psutil.Process()}:  # At first the janitor is of the family too.
         with suppress(psutil.Error):

@@ -1,10 +1,12 @@
 """A model's sizes as its `config.json` gives them, and whether they suit the way it is to be served."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from nemoserve.checkpoint.locations import hugging_face_weights
 from nemoserve.config import Device, ModelArgs
 from nemoserve.errors import CheckpointError, ConfigError
 
@@ -53,8 +55,8 @@ class ModelShape:
 
     @classmethod
     def from_folder(cls, folder: Path) -> "ModelShape":
-        weights = list(folder.glob("*.safetensors")) or list(folder.glob("pytorch_model*.bin"))
         try:
+            weights = [folder / name for name in hugging_face_weights(os.listdir(folder))]
             config = json.loads((folder / "config.json").read_bytes())
             return cls.from_config(config, sum(file.stat().st_size for file in weights))
         except (OSError, ValueError, TypeError, AttributeError) as error:

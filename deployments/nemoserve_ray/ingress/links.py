@@ -1,5 +1,6 @@
 """Calls from the ingress to one model's deployments, with Ray's errors turned into ours."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -38,6 +39,14 @@ class ModelLink:
             raise _ours(error) from None
         except _PROCESS_LOST:
             raise ReplicaLostError("its process ended") from None
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise ReplicaLostError("its node was lost") from None  # The call was cancelled, and not this request.
+        except RuntimeError as error:
+            if not ray_internals.died_before_accepting(error):
+                raise
+            raise ReplicaLostError("its process ended") from None
         except DeploymentUnavailableError:
             raise self._unavailable("its replicas failed to start") from None
         finally:
@@ -67,4 +76,6 @@ def _ours(error: Exception) -> Exception:
         return ApiError(cause.status, cause.code, cause.message)
     if isinstance(cause, ReplicaLostError):
         return ReplicaLostError(str(cause))
-    return ApiError(503, "model_unavailable", str(cause)) if isinstance(cause, NemoserveError) else error
+    return (
+        ApiError(503, "model_unavailable", str(cause), retry_after_s=30) if isinstance(cause, NemoserveError) else error
+    )

@@ -20,6 +20,7 @@ from nemoserve.errors import ConfigError, NemoserveError, SourceUnavailableError
 _REMEDY = "Give its folder, file or Hub id by `--tokenizer` (in the serve config, `tokenizer`)."
 # NeMo's wrapper adds the tokens that a vocabulary lacks in this order, which decides their ids.
 _WRAPPER_ROLES = ("unk_token", "mask_token", "pad_token", "sep_token", "eos_token", "bos_token", "cls_token")
+_USUAL_EOS_TOKENS = ("</s>", "<eos>", "<|eot_id|>", "<|im_end|>", "<|end_of_text|>", "<|endoftext|>")
 _BUILT_IN_GPT2 = "openai-community/gpt2"
 
 
@@ -44,8 +45,11 @@ def tokenizer_files(location: str) -> Tree | Blob:
 def find_tokenizer(container: Container, settings: Settings, supplied: Tree | Blob | None) -> Tokenizer:
     with malformed(f"The tokenizer of {container.name}" if supplied is None else "The tokenizer given"):
         name = tokenizer_name(settings)  # Always read, so that the manifest has it to hold adapters against.
+        origin = "given"
         if supplied is None:
-            supplied = _held_files(container, settings) or _named_files(name)
+            held = _held_files(container, settings)
+            origin = "the Hub" if held is None else "beside the checkpoint" if held is container.beside else "recorded"
+            supplied = held or _named_files(name)
         if not isinstance(supplied, Blob):
             tokenizer = read_hugging_face(supplied)
             _add_wrapper_tokens(tokenizer, settings)
@@ -53,6 +57,7 @@ def find_tokenizer(container: Container, settings: Settings, supplied: Tree | Bl
             tokenizer = _tiktoken(supplied, settings)
         else:
             tokenizer = _sentencepiece(supplied, settings)
+        settings.choose("kind of tokenizer", tokenizer.kind, origin)
         if generation_config := container.files.get("context/artifacts/generation_config.json"):
             tokenizer.generation_config |= generation_config.json()
         # NeMo's SentencePiece wrapper has a mapping in a syntax of its own under this key.
@@ -124,6 +129,12 @@ def _add_wrapper_tokens(tokenizer: Tokenizer, settings: Settings) -> None:
     names = "tokenizer.additional_special_tokens", "tokenizer.special_tokens.additional_special_tokens"
     for token in settings.get(texts, *names, default=None) or []:
         tokenizer.add_token(token)
+    # A tokenizer.json that comes alone names no EOS, and a model with none would never stop.
+    if "eos_token" not in tokenizer.roles and (
+        usual := [token for token in _USUAL_EOS_TOKENS if token in tokenizer.added]
+    ):
+        tokenizer.set_role("eos_token", settings.choose("tokenizer.eos_token", usual[0], "by its usual spelling"))
+        tokenizer.generation_config.setdefault("eos_token_id", [tokenizer.ids[token] for token in usual])
 
 
 def _sentencepiece(file: Blob, settings: Settings) -> Tokenizer:

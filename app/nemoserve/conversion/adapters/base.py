@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nemoserve.checkpoint.blobs import Blob, Tree
-from nemoserve.checkpoint.locations import LocalStore
+from nemoserve.checkpoint.blobs import Tree
+from nemoserve.checkpoint.locations import LocalStore, hugging_face_weights
 from nemoserve.checkpoint.tokenizers.hugging_face import read_hugging_face
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
 from nemoserve.checkpoint.weights.pickles import malformed
@@ -53,7 +53,7 @@ class Base:
     @classmethod
     def from_files(cls, name: str, files: Tree) -> "Base":
         """Of a Hugging Face model, converted or not."""
-        shards: list[Blob] = [blob for path, blob in files.items() if re.fullmatch(r"[^/]+\.safetensors", path)]
+        shards = [files[path] for path in hugging_face_weights(files) if path.endswith(".safetensors")]
         if not shards or "tokenizer.json" not in files:
             raise UnsupportedError(
                 f"Adapters cannot be checked against {name}, which lacks safetensors weights or a tokenizer.json. "
@@ -85,7 +85,7 @@ class Base:
 
     def differences(self, config: dict[str, Any]) -> list[str]:
         """Where the `config.json` of the model that an adapter recorded says otherwise than this one."""
-        own = {"rope_scaling": None, "sliding_window": None} | self.config
+        own = {"rope_scaling": None, "sliding_window": None} | {k: v for k, v in self.config.items() if v is not None}
         if rope := dict(own.get("rope_parameters") or {}):  # The spelling of transformers 5.
             own |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
             own["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
