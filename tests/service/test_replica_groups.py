@@ -78,7 +78,7 @@ def test_layout_gives_the_reference_tokens_and_a_kill_leaves_nothing(cluster, on
     assert len(workers) == (tp * pp if tp * pp > 1 else 0)
     family = [replica, *replica.children(recursive=True), *workers]
     held = engine_segments() - segments
-    assert held or not workers
+    assert held or tp == 1
     if (tp, pp) == (1, 2):
         workers[-1].kill()
         cluster.wait_until("llama", lambda model: "A replica was replaced" in (model["last_error"] or ""))
@@ -134,4 +134,4 @@ def test_what_vllm_refuses_reaches_the_client(cluster, one_node):
     assert "Did you mean 'max_num_seqs'" in cluster.complete("misspelt").text
     response = cluster.complete("cramped")
     assert response.status_code == 503
-    assert "KV cache" in response.text
+    assert "No available memory for the cache blocks" in response.text

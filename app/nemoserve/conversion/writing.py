@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ def write_product(plan: Product, folder: Path, progress: Progress | None = None)
     require_space(folder, plan.weight_bytes + sum(map(len, documents.values())))
     digests = {}
     done, total = 0, plan.weight_bytes
-    with closing(stream_weights(plan)) as slices:
+    with closing(stream_weights(plan)) as slices, ThreadPoolExecutor(1) as hasher:
         for shard in plan.shards:
             with durable_file(folder / shard.name) as write:
                 write(shard.header())
@@ -33,8 +34,9 @@ def write_product(plan: Product, folder: Path, progress: Progress | None = None)
                     digest, end = blake3(), done + target.nbytes
                     while done < end:
                         _, data = next(slices)
-                        digest.update(data)
+                        hashing = hasher.submit(digest.update, data)
                         write(data)
+                        hashing.result()
                         done += len(data)
                         if progress:
                             progress(done, total)
