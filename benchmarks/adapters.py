@@ -13,14 +13,13 @@ from collections import defaultdict
 from pathlib import Path
 
 import aiohttp
-import psutil
 import yaml
 from ray.serve.request_router import RequestRouter
 
 from nemoserve import convert
 from nemoserve_ray.serve_config import single_model_config
 from tests.references import LORA, ZARR, edit_config, pack
-from tests.service.harness import BIN, Terminal
+from tests.service.harness import BIN, Terminal, titled
 
 RANK, ALPHA, CLIENTS, TOKENS = 8, 16, 32, 64
 PROMPT = ZARR.expected["prompts"][0]["input_ids"]
@@ -115,8 +114,8 @@ def start(service, scratch, loaded):
 def resident_mb(service):
     """Of the affinity model's replicas with their engines, its Converter, and the ingress."""
     titles = ("ray::ServeReplica:affinity", "ray::ServeReplica:nemoserve")
-    actors = [each for each in service.process.children(recursive=True) if "".join(each.cmdline()).startswith(titles)]
-    return sum(psutil.Process.memory_info(each).rss for actor in actors for each in (actor, *actor.children())) / 1e6
+    actors = [each for title in titles for each in titled(service.process, title)]
+    return sum(each.memory_info().rss for actor in actors for each in (actor, *actor.children())) / 1e6
 
 
 def measure(service, options, answers):
@@ -151,11 +150,9 @@ def measure(service, options, answers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--adapters", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--requests", type=int, default=400, help="in each turn of a round")
-    parser.add_argument(
-        "--loaded", type=int, default=128, help="`max_cpu_loras`; below the default, to force evictions"
-    )
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--requests", type=int, default=200, help="in each turn of a round")
+    parser.add_argument("--loaded", type=int, default=64, help="`max_cpu_loras`; below the default, to force evictions")
     options = parser.parse_args()
     answers, service = defaultdict(set), Terminal()
     with tempfile.TemporaryDirectory() as name:

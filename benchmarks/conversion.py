@@ -144,7 +144,7 @@ def main():
     parser.add_argument(
         "--folder", help="where to put up to 7 GB; it must be on a disk (default: the temporary folder)"
     )
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cold", action="store_true", help="drop the source from the page cache before each command")
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
     options = parser.parse_args()

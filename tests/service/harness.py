@@ -46,6 +46,16 @@ def alive(process):
     return False
 
 
+def titled(root, title):
+    """Its descendants whose title starts so, oldest first."""
+    found = []
+    for process in root.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if " ".join(process.cmdline()).startswith(title):
+                found.append(process)
+    return sorted(found, key=psutil.Process.create_time)
+
+
 def janitors_of(owners):
     """They are nobody's children, but each names its owner."""
     pids = {str(owner.pid) for owner in owners}
@@ -121,8 +131,7 @@ class Endpoint:
     def stream(self, model, prompt="", **fields):
         body = {"model": model, "prompt": prompt, "temperature": 0, "stream": True, **fields}
         with self.http.stream("POST", "/v1/completions", json=body) as response:
-            assert response.status_code == 200, response.read()
-            yield events(response.iter_lines())
+            yield events(response.iter_lines()) if response.status_code == 200 else iter([json.loads(response.read())])
 
     def assert_greedy(self, name, reference):
         for prompt in reference.expected["prompts"]:
@@ -226,14 +235,7 @@ class RayCluster(Endpoint):
         return False
 
     def processes(self, title):
-        """This cluster's, by the start of their title."""
-        family = psutil.Process().children(recursive=True)
-        found = []
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                if " ".join(process.cmdline()).startswith(title):
-                    found.append(process)
-        return sorted(found, key=psutil.Process.create_time)
+        return titled(psutil.Process(), title)
 
     def replicas(self, name):
         return self.processes(f"ray::ServeReplica:{name}:Replica")

@@ -24,6 +24,7 @@ class Janitor:
         # -P keeps this folder off the import path, and running the file keeps the package's imports out.
         command = [sys.executable, "-P", __file__, str(os.getpid())]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        self._process.wait()  # It forks, and the half that stays our child ends at once.
 
     def settle(self) -> None:
         """Start-up is over: the janitor takes a last look, and then only waits."""
