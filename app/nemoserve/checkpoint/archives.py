@@ -95,7 +95,7 @@ class _Watched:
     def read(self, size: int) -> bytes:
         if not 0 <= size <= _COPY_BYTES:
             raise tarfile.ReadError(f"a header claims {size:,} bytes")
-        self.last_read = self._file.read(size)
+        self.last_read = bytes(self._file.read(size))
         return self.last_read
 
 
