@@ -77,7 +77,8 @@ def test_the_capital_of_france(service, model):
 def test_the_readmes_client_example(service):
     example = re.search(r"```python\n(from openai .*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     command = [ROOT / ".venv/bin/python", "-c", example.replace("8000", str(service.port))]
-    assert "Paris" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert printed.splitlines() == re.findall(r"^# (.*)", example, re.MULTILINE)
 
 
 @pytest.mark.parametrize("chat", ATLAS.expected["chats"], ids=lambda chat: chat["messages"][-1]["content"])

@@ -107,7 +107,7 @@ def test_no_request_fails_and_no_text_changes(cluster, answers, fault):
     before = cluster.models()["llama"]["resumed"]
     assert wrong_answers(cluster, answers, fault) == []
     assert cluster.models()["llama"]["resumed"] > before
-    cluster.wait_until("llama", lambda model: model["replicas"]["starting"] and len(cluster.placement_groups()) == 2)
+    wait_for(lambda: len(cluster.replicas("llama")) == len(cluster.placement_groups()) == 2)
 
 
 @pytest.mark.slow

@@ -68,7 +68,7 @@ def test_placement_on_gpus_and_neuron(cluster, capsys):
     cluster.deploy(builder=FAKE, pair=cluster.applications["pair"]["args"])
     cluster.wait_for_phase("pair", "ready")
     assert describe(cluster, "pair")["options"]["distributed_executor_backend"] == "ray"
-    assert len(cluster.placement_groups()) == 1
+    wait_for(lambda: len(cluster.placement_groups()) == 1)
 
 
 def test_a_model_that_cannot_start_says_why_and_harms_no_other(cluster, tmp_path):

@@ -47,7 +47,7 @@ class Cluster:
     def _is_model(self, name: str, application: dict[str, Any]) -> bool:
         """By its builder, or by its deployments where a builder of the user's calls ours."""
         if deployments := application["deployments"]:
-            return bool({CONVERTER, REPLICA} & deployments.keys()) and application["route_prefix"] is None
+            return {CONVERTER, REPLICA} <= deployments.keys() and application["route_prefix"] is None
         import_path = (application.get("deployed_app_config") or {}).get("import_path", "")
         return name in self.models or builder_name(import_path) == "build_model" or import_path.endswith(":build_model")
 
