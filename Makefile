@@ -5,6 +5,7 @@ EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRA)
+NEMO_CLIENTS := .venv/nemo-clients
 CHAT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -39,12 +40,19 @@ lint: install
 test: test-model
 	scripts/isolated $(BIN)/pytest -m 'not slow' $(ARGS)
 
-test-all: test-model
+test-all: test-model $(NEMO_CLIENTS)/installed
 	scripts/isolated $(BIN)/pytest $(ARGS)
 
 # The tests have no network, so the one Hub model that they serve is fetched first.
 test-model: install
 	$(BIN)/python -c 'from nemoserve.checkpoint.locations import locate; locate("$(CHAT_MODEL)", accept_hugging_face=True)'
+
+# NeMo's own clients, in an environment of their own because PyTriton wants NumPy 1.
+$(NEMO_CLIENTS)/installed: | install
+	$(BIN)/python -m uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/python -m uv pip install --quiet --python $(@D)/bin/python nvidia-pytriton==0.7.0 torch pillow packaging
+	$(BIN)/python -m uv pip install --quiet --python $(@D)/bin/python --no-deps nemo-toolkit==2.4.0 nemo-export-deploy==0.4.0
+	touch $@
 
 bench-adapters: install
 	scripts/isolated $(BIN)/python -m benchmarks.adapters $(ARGS)

@@ -4,6 +4,10 @@ http_options:
   host: 127.0.0.1
   port: 8000
 
+grpc_options:  # For Triton's gRPC clients.
+  port: 8001
+  grpc_servicer_functions: [nemoserve_ray.triton_servicer.add_to_server]
+
 controller_options:
   runtime_env:
     env_vars:
@@ -29,6 +33,7 @@ applications:
       adapters:  # NeMo LoRA adapters, which clients call `atlas:json` and `atlas:pirate`.
         json: examples/adapters/json.nemo
         pirate: examples/adapters/pirate.nemo
+      lora_uids: [json, pirate]  # Triton's clients may call them "0" and "1".
       gpu_fraction: 0.3  # Where there is a GPU, both models share one.
 
   # A Hugging Face model, at zero replicas until its first request.

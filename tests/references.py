@@ -12,6 +12,7 @@ from nemoserve.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 CHECKPOINTS = ROOT / "tests" / "checkpoints"
+NEMO_CLIENTS = ROOT / ".venv" / "nemo-clients"  # `make test-all` installs them.
 
 
 @dataclass(frozen=True)

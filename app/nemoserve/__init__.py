@@ -4,11 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nemoserve.async_engine import AsyncEngine
     from nemoserve.conversion.output import convert
+    from nemoserve.exporter import vLLMExporter
 
-__all__ = ["convert"]
+__all__ = ["AsyncEngine", "convert", "vLLMExporter"]
 
-_HOMES = {"convert": "nemoserve.conversion.output"}
+_HOMES = {
+    "AsyncEngine": "nemoserve.async_engine",
+    "convert": "nemoserve.conversion.output",
+    "vLLMExporter": "nemoserve.exporter",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -23,6 +23,7 @@ def _not_a_flag(value: Any) -> Any:
 
 
 Device = Literal["cuda", "cpu", "neuron"]
+WeightStorage = Literal["auto", "cache", "file", "memory"]
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 PositiveCount = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
 Seconds = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
@@ -97,6 +98,11 @@ class Autoscaling(Section):
         return self
 
 
+class TritonSettings(Section):
+    version: PositiveCount = 1
+    decoupled: bool = True  # Over gRPC. NeMo's streaming client insists on it, and its plain one on the opposite.
+
+
 class ModelArgs(Section):
     checkpoint: Text
     cache_dir: Text | None = None
@@ -104,6 +110,7 @@ class ModelArgs(Section):
     tokenizer: Text | None = None
     training_config: Text | None = None
     overrides: dict[str, Any] = {}
+    weight_storage: Annotated[WeightStorage, BeforeValidator(_lower)] = "auto"
 
     device: Annotated[Literal["auto", "cuda", "cpu", "neuron"], BeforeValidator(_lower)] = "auto"
     accelerator_type: Text | None = None
@@ -123,6 +130,8 @@ class ModelArgs(Section):
     adapters: dict[str, Text] = {}
     adapter_dir: Text | None = None
     max_adapter_bytes: PositiveCount = 2 * 2**30
+    lora_uids: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = []
+    triton: TritonSettings = TritonSettings()
 
     autoscaling: Autoscaling = Autoscaling()
     max_queued_requests: Count = 256
@@ -170,6 +179,14 @@ class ModelArgs(Section):
     def _whole_gpus_for_groups(self) -> Self:
         if self.gpu_fraction < 1 and self.workers > 1:
             raise ValueError("gpu_fraction is for a model with one worker; a parallel model takes whole GPUs")
+        return self
+
+    @model_validator(mode="after")
+    def _numbered_adapters_exist(self) -> Self:
+        for name in self.lora_uids:
+            if name not in self.adapters and not (self.adapter_dir and ADAPTER_NAME.fullmatch(name)):
+                hint = did_you_mean(name, self.adapters).rstrip("?") or " Name it under `adapters`"
+                raise ValueError(f"lora_uids lists {name!r}, which is not an adapter of this model.{hint}")
         return self
 
 

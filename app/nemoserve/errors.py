@@ -32,6 +32,22 @@ class EngineStartError(NemoserveError):
     """An engine could not start with this model, these options or this node."""
 
 
+class EngineError(NemoserveError):
+    """An engine failed in the middle of a request, or is not running."""
+
+
+class ArgumentError(NemoserveError, ValueError):
+    """An argument of a call, or an input of a request, needs correcting."""
+
+
+class NotOfferedError(UnsupportedError, NotImplementedError):
+    """An argument that NeMo's exporter has in its signature, and refuses too."""
+
+
+class NoSpaceError(OutputError):
+    """The disk cannot hold the result."""
+
+
 class ReplicaLostError(NemoserveError):
     """A replica or its engine went away in the middle of a request. Another replica may finish it."""
 

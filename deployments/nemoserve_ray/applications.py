@@ -81,6 +81,8 @@ def _bind(
         placement=placement,
         has_adapters=args.has_adapters,
         max_upload_bytes=args.max_adapter_bytes if args.adapter_dir else None,
+        lora_uids=args.lora_uids,
+        triton=args.triton.model_dump(),
     )
     spec = engine_spec(args, device, folder, shape, stage_bundles=placement.stage_bundles)
     resources = dict(placement.replica_resources)

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from nemoserve_ray.placement import Placement
@@ -26,6 +26,8 @@ class ModelCard:
     placement: Placement
     has_adapters: bool = False
     max_upload_bytes: int | None = None  # None if it has no `adapter_dir`.
+    lora_uids: Sequence[str] = ()
+    triton: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "ModelCard":

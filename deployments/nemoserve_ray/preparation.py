@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 
 import ray
 
-from nemoserve.config import ModelArgs, cache_root
+from nemoserve.config import ModelArgs
 from nemoserve.conversion.adapters.base import Base
-from nemoserve.conversion.cache import Cache
-from nemoserve.conversion.planning import Options, resolve_options
+from nemoserve.engine.preparation import prepare_folder
 from nemoserve.engine.shapes import ModelShape
 from nemoserve.errors import NemoserveError, SourceUnavailableError
 from nemoserve_ray import ray_internals
@@ -22,20 +21,9 @@ _FIRST_DELAY_S, _LONGEST_DELAY_S = 2, 60
 T = TypeVar("T")
 
 
-def conversion_options(args: ModelArgs) -> Options:
-    # `dtype` is left to the engine, so that one conversion serves in any.
-    return resolve_options(
-        model_type=args.model_type,
-        tokenizer=args.tokenizer,
-        training_config=args.training_config,
-        overrides=args.overrides,
-    )
-
-
 class ModelConverter:
     def __init__(self, args: ModelArgs) -> None:
         self._args = args
-        self._cache = Cache(cache_root(args.cache_dir))
 
     def prepare(self, note_key: str) -> tuple[Path, ModelShape] | NemoserveError:
         """Errors are returned, because Ray would wrap them in a traceback."""
@@ -48,8 +36,7 @@ class ModelConverter:
                 ray_internals.write_note(note_key, {"percent": 100 * done // total})
 
         try:
-            prepared = self._cache.prepare(self._args.checkpoint, conversion_options(self._args), report)
-            self._cache.reserve(prepared.folder)
+            prepared = prepare_folder(self._args, report)
             if prepared.converted:
                 print(f"nemoserve: converted {self._args.checkpoint} into {prepared.folder}")
             if self._args.has_adapters:

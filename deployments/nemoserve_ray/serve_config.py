@@ -15,6 +15,7 @@ from nemoserve.errors import ConfigError, did_you_mean
 from nemoserve_ray.cards import builder_name
 
 _BUILDERS = ("nemoserve_ray:build_ingress", "nemoserve_ray:build_model")
+TRITON_SERVICER = "nemoserve_ray.triton_servicer.add_to_server"
 # Serve puts the name into those of actors and log files.
 _MODEL_NAME = re.compile(r"[\w.-]+")
 LOCAL_SERVE_SWITCHES = {
@@ -112,12 +113,16 @@ def _unknown_keys(schema: type[BaseModel], values: Any, path: str) -> Iterator[s
                 yield from _unknown_keys(section, value, place)
 
 
-def single_model_config(name: str, args: dict[str, Any], host: str, port: int) -> dict[str, Any]:
+def single_model_config(
+    name: str, args: dict[str, Any], host: str, port: int, grpc_port: int | None = None
+) -> dict[str, Any]:
+    given = {key: value for key, value in args.items() if value not in (None, {}, [])}
     return {
         "http_options": {"host": host, "port": port},
+        **({"grpc_options": {"port": grpc_port, "grpc_servicer_functions": [TRITON_SERVICER]}} if grpc_port else {}),
         "controller_options": {"runtime_env": {"env_vars": LOCAL_SERVE_SWITCHES}},
         "applications": [
             {"name": "nemoserve-ingress" if name == "nemoserve" else "nemoserve", "import_path": _BUILDERS[0]},
-            {"name": name, "import_path": _BUILDERS[1], "route_prefix": None, "args": args},
+            {"name": name, "import_path": _BUILDERS[1], "route_prefix": None, "args": given},
         ],
     }

@@ -10,10 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 import sentencepiece
+import tritonclient.grpc as grpcclient
 
 from nemoserve.engine.calls import Call, Resumption
 from tests.references import ATLAS, ROOT, Reference, run_cli
-from tests.service.harness import Terminal, events, text_of, wait_for
+from tests.service.harness import Terminal, events, free_port, text_of, wait_for
+from tests.triton_inputs import inputs_for, texts
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -22,7 +24,8 @@ FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 def service(tmp_path_factory):
     folder, service = tmp_path_factory.mktemp("default"), Terminal()
     config = folder / "serve_config.yaml"
-    config.write_text((ROOT / "serve_config.yaml").read_text().replace("port: 8000", f"port: {service.port}"))
+    text, service.grpc_port = (ROOT / "serve_config.yaml").read_text(), free_port()
+    config.write_text(text.replace("port: 8000", f"port: {service.port}").replace("8001", str(service.grpc_port)))
     service.cache = folder / "cache"
     # Ray's token is off so that the tests can join the cluster, and look behind the ingress.
     service.start(
@@ -112,7 +115,16 @@ def test_a_clients_own_stop_joins_the_models(service):
         ]
 
     assert answer(" is").message.content == "The capital of France"
-    assert answer(["never said"]).message.content == "The capital of France is Paris."
+    assert (
+        answer(["never said", "nor this", "or this", "nor that"]).message.content == "The capital of France is Paris."
+    )
+
+
+def test_tritons_grpc_port(service):
+    prompt = Reference("atlas-pirate").expected["prompts"][0]
+    with grpcclient.InferenceServerClient(f"127.0.0.1:{service.grpc_port}") as client:
+        reply = client.infer("atlas", inputs_for(grpcclient, prompts=prompt["prompt"], max_tokens=16, lora_uids="1"))
+    assert texts(reply.as_numpy("outputs")) == [prompt["greedy_text"]]
 
 
 def test_completions_are_raw_streamed_or_not(service):

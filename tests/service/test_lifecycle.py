@@ -163,33 +163,41 @@ def test_updates(cluster, tmp_path):
     assert describe(cluster, "bystander")["pid"] == bystander["pid"]
 
 
-def test_losing_a_converter_or_a_node(cluster, tmp_path):
-    kind = {"num_cpus": 0, "num_gpus": 1, "resources": {"accelerator_type:L4": 1}}
-    added = [cluster.add_node(**kind) for _ in range(2)]
+@pytest.mark.parametrize("power", ["on", pytest.param("off", marks=pytest.mark.slow)])
+def test_losing_a_converter_or_a_node(cluster, tmp_path, power):
+    kind = f"L4-{power}"
+    added = [cluster.add_node(num_cpus=0, num_gpus=1, resources={f"accelerator_type:{kind}": 1}) for _ in range(2)]
     nodes = {node.all_processes["raylet"][0].process.pid: node for node in added}
-    cluster.deploy(builder=FAKE, pair={"device": "cuda", "accelerator_type": "L4", "autoscaling": {"min_replicas": 2}})
-    cluster.wait_for_replicas("pair", 2)
-    (converter,) = cluster.processes("ray::ServeReplica:pair:Converter")
+    name = f"pair-{power}"
+    args = {"device": "cuda", "accelerator_type": kind, "autoscaling": {"min_replicas": 2}}
+    cluster.deploy(builder=FAKE, **{name: args})
+    cluster.wait_for_replicas(name, 2)
+    (converter,) = cluster.processes(f"ray::ServeReplica:{name}:Converter")
     converter.kill()
-    assert answer(cluster, "pair") == counted(4)
+    assert answer(cluster, name) == counted(4)
 
-    with cluster.stream("pair", max_tokens=8, user=str(tmp_path / "gate")) as stream:
+    with cluster.stream(name, max_tokens=8, user=str(tmp_path / "gate")) as stream:
         received = [next(stream)]
         replica = psutil.Process(received[0]["pid"])
-        # As when a node loses power: its connections stay open and silent, and nothing on it cleans up.
-        for janitor in janitors_of([replica]):
-            janitor.kill()
-        replica.suspend()
-        try:
-            cluster.nodes.remove_node(nodes[replica.ppid()], allow_graceful=False)
-            (tmp_path / "gate").touch()
-            received += stream
-            assert alive(replica)
-        finally:
-            replica.kill()
+        raylet = replica.parent()
+        if power == "off":  # Its connections stay open and silent, and nothing on it cleans up.
+            for janitor in janitors_of([replica]):
+                janitor.kill()
+            raylet.suspend()
+            replica.suspend()
+        else:
+            cluster.nodes.remove_node(nodes[raylet.pid], allow_graceful=False)
+            wait_for(lambda: not alive(replica))
+        (tmp_path / "gate").touch()
+        received += stream
+    if power == "off":
+        assert alive(replica)
+        replica.kill()
+        cluster.nodes.remove_node(nodes[raylet.pid], allow_graceful=False)
     assert (text_of(received), received[-1]) == (counted(8), "[DONE]")
+    assert received[-2]["pid"] != replica.pid
     assert len({event["created"] for event in received[:-1]}) == 1
-    assert cluster.wait_until("pair", lambda model: model["resources"])["phase"] == "ready"
+    assert cluster.wait_until(name, lambda model: model["resources"])["phase"] == "ready"
 
 
 def test_a_request_that_kills_replicas_is_given_up(cluster):

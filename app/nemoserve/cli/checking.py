@@ -17,11 +17,11 @@ from nemoserve.conversion.adapters.sources import conflict_message, list_sources
 from nemoserve.conversion.planning import Options, make_plan, resolve_options
 from nemoserve.engine.devices import resolve_device
 from nemoserve.engine.options import GPU_MEMORY_SHARE, cpu_kv_cache_bytes, lora_options
+from nemoserve.engine.preparation import conversion_options
 from nemoserve.engine.shapes import ModelShape
 from nemoserve.errors import ConfigError, NemoserveError, SourceUnavailableError
 from nemoserve_ray.hardware import Hardware, survey
 from nemoserve_ray.placement import Placement, Resources, describe, plan_placement, total
-from nemoserve_ray.preparation import conversion_options
 from nemoserve_ray.serve_config import models_of, read_serve_config
 
 _MAX_GZIP_BYTES = 256 * 2**20  # Listing a gzipped archive inflates all of it.

@@ -67,9 +67,12 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument("--adapter-dir", metavar="FOLDER", help="serve whatever adapter lands here")
     serve.add_argument("--host", default="127.0.0.1")
     serve.add_argument("--port", type=int, default=8000)
+    serve.add_argument("--grpc-port", type=int, default=8001, help="for Triton's clients")
     serve.add_argument("--device", help="auto, cuda, cpu or neuron")
     for option in ("tensor-parallel-size", "pipeline-parallel-size", "max-model-len", "cpus-per-worker"):
         serve.add_argument(f"--{option}", type=int, metavar="N")
+
+    _add_nemo_flags(command("deploy-triton", "deploying:run", "serve one model, with deploy_vllm_triton.py's flags"))
 
     status = command("status", "reporting:run", "show the models of a running service")
     status.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
@@ -92,6 +95,28 @@ def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="correct a recorded setting, such as seq_length=8192; may be repeated",
     )
+
+
+def _add_nemo_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument
+    flag("-nc", "--nemo_checkpoint", required=True, help=_CHECKPOINT_HELP)
+    flag("-mt", "--model_type", help="the family, such as llama (default: detected)")
+    flag("-tmn", "--triton_model_name", required=True, help="what clients call the model")
+    flag("-tmv", "--triton_model_version", type=int, default=1)
+    flag("-trp", "--triton_port", type=int, default=8000, help="for HTTP")
+    flag("--grpc_port", type=int, default=8001)
+    flag("-tha", "--triton_http_address", default="0.0.0.0")
+    flag("-tmr", "--triton_model_repository", help="where to convert to (default: the cache)")
+    flag("-tps", "--tensor_parallelism_size", type=int, default=1)
+    flag("-dt", "--dtype", default="bfloat16")
+    flag("-mml", "--max_model_len", type=int, default=512)
+    flag("-mbs", "--max_batch_size", type=int, help="the most prompts that run at once (default: vLLM's)")
+    flag("-lc", "--lora_ckpt", nargs="+", action="extend", default=[], help="adapters, which clients call 0, 1, ...")
+    flag("-es", "--enable_streaming", action="store_true", help="for query_llm_streaming")
+    flag("-dm", "--debug_mode", action="store_true", help="have vLLM log more")
+    flag("-ws", "--weight_storage", default="auto", help="auto, cache, file or memory")
+    flag("-gmu", "--gpu_memory_utilization", type=float, default=0.9)
+    flag("-q", "--quantization", help="fp8")
 
 
 def _adapter(text: str) -> tuple[str, str]:

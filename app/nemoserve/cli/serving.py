@@ -5,6 +5,7 @@ import re
 import sys
 from argparse import Namespace
 from pathlib import PurePosixPath
+from typing import Any
 
 import yaml
 
@@ -24,8 +25,11 @@ def run(arguments: Namespace) -> None:
     if len(args["adapters"]) < len(arguments.lora):
         raise ConfigError("Two --lora flags give the same name. Rename one.")
     name = arguments.name or default_name(arguments.checkpoint)
-    given = {key: value for key, value in args.items() if value not in (None, {})}
-    config = single_model_config(name, given, arguments.host, arguments.port)
+    args["lora_uids"] = list(args["adapters"])
+    become_server(single_model_config(name, args, arguments.host, arguments.port, arguments.grpc_port))
+
+
+def become_server(config: dict[str, Any]) -> None:
     check_config(config, address=None)
     # A file in memory, so that nothing is left to remove however the server ends.
     descriptor = os.memfd_create("serve_config.yaml", 0)

@@ -1,6 +1,7 @@
 """The conversion cache: folders named by their content, published by rename, and never changed afterwards.
 
 v1/models/<plan>-<weights>/   a model. <plan> digests all but the weights' bytes, and <weights> digests those
+                              (or, in a folder that leaves them in the checkpoint, where they are: see `direct`)
 v1/adapters/<scope>/          the adapters of one served model: see `adapters.store`
 v1/sources/<fingerprint>      which model these files, unchanged since, and these options gave
 v1/staging/<plan>/            a conversion under way, or the remains of a killed one
@@ -15,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -22,10 +24,13 @@ from blake3 import blake3
 
 from nemoserve.checkpoint.blobs import Blob, Tree
 from nemoserve.checkpoint.locations import Located, locate, stamps
+from nemoserve.config import WeightStorage
+from nemoserve.conversion.direct import write_without_weights
 from nemoserve.conversion.manifest import build_manifest, digest_of
 from nemoserve.conversion.planning import Options, Plan, make_plan
 from nemoserve.conversion.streaming import stream_weights
 from nemoserve.conversion.writing import Progress, durable_file, require_space, write_product, writing_to
+from nemoserve.errors import NoSpaceError
 
 LAYOUT = "v1"
 # Raise it when a correction changes what the same source converts to, so that sources are looked at afresh.
@@ -56,37 +61,49 @@ class Cache:
             self._root / LAYOUT / name for name in ("models", "adapters", "sources", "staging", "locks")
         )
 
-    def prepare(self, checkpoint: str, options: Options, progress: Progress | None = None) -> Prepared:
+    def prepare(
+        self, checkpoint: str, options: Options, progress: Progress | None = None, storage: WeightStorage = "cache"
+    ) -> Prepared:
         """A folder that vLLM loads: the checkpoint's own if it is one already, else its conversion."""
         located = locate(checkpoint, accept_hugging_face=True)
         if located.hugging_face and "://" not in located.name:
             return Prepared(Path(located.name), converted=False)
         files = [stamps(files) for files in (located.content, located.beside, options.tokenizer or {})]
-        source = self._sources / digest_of([CONVERTER_REVISION, files, options.record()])
+        direct = storage == "memory" and not located.hugging_face
+        source = self._sources / digest_of([CONVERTER_REVISION, files, options.record(), *["memory"] * direct])
         with writing_to(self._root):
             for folder in (self._models, self._sources, self._staging, self._locks):
                 folder.mkdir(parents=True, exist_ok=True)
             with self._locked(source.name):
                 remembered = _read_source(source).get("model")
-                if remembered and self._touch(self._models / remembered):
+                if remembered and storage != "file" and self._touch(self._models / remembered):
                     return Prepared(self._models / remembered, converted=False)
-                prepared = (
-                    self._mirror(located, source.name)
-                    if located.hugging_face
-                    else self._convert(located, options, progress)
-                )
+                if located.hugging_face:
+                    prepared = self._mirror(located, source.name)
+                elif direct:
+                    plan = make_plan(located, options, scratch=self._staging)
+                    prepared = self._publish(
+                        source.name, located, partial(write_without_weights, plan, checkpoint, located)
+                    )
+                else:
+                    try:
+                        prepared = self._convert(located, options, progress, reuse=storage != "file")
+                    except NoSpaceError:
+                        if storage != "auto":
+                            raise
+                        return self.prepare(checkpoint, options, progress, "memory")
                 record = json.dumps({"model": prepared.folder.name, "checkpoint": checkpoint})
                 source.with_suffix(".new").write_text(record)
                 source.with_suffix(".new").rename(source)
                 return prepared
 
-    def _convert(self, located: Located, options: Options, progress: Progress | None) -> Prepared:
+    def _convert(self, located: Located, options: Options, progress: Progress | None, reuse: bool) -> Prepared:
         plan = make_plan(located, options, scratch=self._staging)
         manifest = build_manifest(plan, {})
         plan_key = digest_of([manifest[section] for section in ("options", "tensors", "files")])
         with self._locked(plan_key):
             # Only where a model of the same plan exists is it worth reading the weights just to name them.
-            if any(self._models.glob(f"{plan_key}-*")):
+            if reuse and any(self._models.glob(f"{plan_key}-*")):
                 folder = self._models / f"{plan_key}-{digest_of(_tensor_digests(plan))}"
                 located.refuse_if_changed()
                 if self._touch(folder):
@@ -113,6 +130,9 @@ class Cache:
             located.refuse_if_changed()
             if not folder.exists():
                 staging.rename(folder)
+            else:  # The same bytes, unless the old files were damaged, so whoever is reading them loses nothing.
+                for file in staging.iterdir():
+                    file.rename(folder / file.name)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         return Prepared(folder, converted=True)

@@ -39,6 +39,7 @@ class Options:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     training_config: str | None = None  # The text itself.
     tokenizer: Tree | Blob | None = None
+    tokenizer_location: str | None = None
 
     def record(self) -> dict[str, Any]:
         return {
@@ -75,7 +76,13 @@ def resolve_options(
         model_type=named_family(model_type).name if model_type else None,
         overrides=dict(overrides or {}),
         training_config=text,
-        tokenizer=None if tokenizer is None else tokenizer_files(str(tokenizer)),
+        **tokenizer_at(tokenizer),
+    )
+
+
+def tokenizer_at(location: str | Path | None) -> dict[str, Any]:
+    return (
+        {} if location is None else {"tokenizer": tokenizer_files(str(location)), "tokenizer_location": str(location)}
     )
 
 

@@ -14,7 +14,7 @@ from nemoserve.conversion.documents import to_json
 from nemoserve.conversion.manifest import MANIFEST_FILE, build_manifest
 from nemoserve.conversion.product import Product
 from nemoserve.conversion.streaming import stream_weights
-from nemoserve.errors import OutputError
+from nemoserve.errors import NoSpaceError, OutputError
 
 Progress = Callable[[int, int], None]
 """Called with the bytes done and the bytes in all."""
@@ -50,7 +50,7 @@ def write_product(plan: Product, folder: Path, progress: Progress | None = None)
 
 def require_space(folder: Path, needed: int) -> None:
     if needed > (free := shutil.disk_usage(folder).free):
-        raise OutputError(
+        raise NoSpaceError(
             f"Not enough disk space in {folder.parent}: the model needs {needed:,} bytes, and {free:,} are free. "
             "Free some space, or choose another place."
         )

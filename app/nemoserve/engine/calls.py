@@ -40,3 +40,9 @@ class Frame(NamedTuple):
     body: bytes
     token_ids: list[int]  # Exactly those that `body` accounts for.
     last: bool
+
+
+class Stats(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    kv_cache_usage: float = 0.0  # From 0 to 1.

@@ -15,6 +15,8 @@ def resolve_device(args: ModelArgs) -> Device:
         raise ConfigError(
             "args.pipeline_parallel_size: the Neuron plugin has no pipeline parallelism. Use tensor_parallel_size."
         )
+    if device == "neuron" and args.weight_storage == "memory":
+        raise ConfigError("args.weight_storage: the Neuron plugin loads weights from files only. Use `cache`.")
     if device == "neuron" and args.has_adapters:
         key = "adapters" if args.adapters else "adapter_dir"
         raise ConfigError(

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from nemoserve.config import LORA_RANKS, Device, ModelArgs
+from nemoserve.conversion.direct import reads_its_source
 from nemoserve.engine.shapes import ModelShape
+from nemoserve.engine.vllm_internals.loader import LOAD_FORMAT
 
 GPU_MEMORY_SHARE = 0.9
 _CPU_KV_CACHE_BYTES = 2 * 2**30
@@ -34,10 +36,15 @@ def sequences_at_once(args: ModelArgs, device: Device) -> int:
     return int(args.engine.get("max_num_seqs", _DEFAULT_SEQUENCES[device]))
 
 
-def engine_spec(args: ModelArgs, device: Device, folder: Path, shape: ModelShape, *, stage_bundles: bool) -> EngineSpec:
-    """`stage_bundles` says that the placement group has one bundle for each pipeline stage, not for each worker."""
+def engine_spec(
+    args: ModelArgs, device: Device, folder: Path, shape: ModelShape, *, stage_bundles: bool | None
+) -> EngineSpec:
+    """`stage_bundles` says whether the placement group has one bundle a pipeline stage. With no group, it is None."""
     defaults: dict[str, Any] = {}
-    environment = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    environment = {
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "VLLM_MAX_STOP_STRINGS": "64",  # vLLM's 4 would have to cover the model's own stops too.
+    }
     if device == "cuda":
         defaults["gpu_memory_utilization"] = round(GPU_MEMORY_SHARE * args.gpu_fraction, 4)
     if device == "cpu":
@@ -61,6 +68,8 @@ def engine_spec(args: ModelArgs, device: Device, folder: Path, shape: ModelShape
         "distributed_executor_backend": _executor(args, device, stage_bundles),
         "worker_extension_cls": f"{_INTERNALS}.worker.WorkerExtension",
     }
+    if reads_its_source(folder):
+        fixed["load_format"] = LOAD_FORMAT
     options = defaults | args.engine | fixed | lora_options(args, shape)
     given = {key: value for key, value in options.items() if value is not None}
     return EngineSpec(folder, given, environment, bool(args.engine.get("trust_request_chat_template")))
@@ -91,9 +100,9 @@ def cpu_kv_cache_bytes(args: ModelArgs, shape: ModelShape) -> int:
     return max(sequence, min(batch, _CPU_KV_CACHE_BYTES)) or _CPU_KV_CACHE_BYTES
 
 
-def _executor(args: ModelArgs, device: Device, stage_bundles: bool) -> str:
+def _executor(args: ModelArgs, device: Device, stage_bundles: bool | None) -> str:
     if args.workers == 1:
         return "uni"
-    if device == "neuron":
+    if device == "neuron" or stage_bundles is None:
         return "mp"
     return "ray" if device == "cuda" and not stage_bundles else f"{_INTERNALS}.ray_executor.BundleExecutor"

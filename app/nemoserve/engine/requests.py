@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from nemoserve.sampling import ADD_BOS, FIT_CONTEXT
+
 # With only these, the next token depends on the text so far and not on where the prompt ended.
 _RESUMABLE_KEYS = frozenset(
     """model messages prompt stream stream_options user metadata store priority request_id cache_salt
@@ -18,6 +20,7 @@ _HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "frequency_penalty": (0,),
     "tool_choice": ("none",),
     "response_format": ({"type": "text"},),
+    "vllm_xargs": ({FIT_CONTEXT: 1}, {FIT_CONTEXT: 1, ADD_BOS: 1}),
 }
 
 

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import AsyncGenerator
-from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -33,9 +33,9 @@ class Backend(Watched, Loader, Protocol):
 async def start_vllm(spec: EngineSpec, name: str) -> Backend:
     for key, value in spec.environment.items():
         os.environ.setdefault(key, value)
-    from nemoserve.engine.vllm_internals.server import VllmServer  # It reads the environment as it loads.
+    from nemoserve.engine.vllm_internals.server import StartedEngine  # It reads the environment as it loads.
 
-    return await VllmServer.start(spec.options | {"served_model_name": name})
+    return await StartedEngine(spec.options | {"served_model_name": name}).serve()
 
 
 class RunningModel:
@@ -50,6 +50,12 @@ class RunningModel:
         if self._adapters:
             await self._adapters.pool.free_idle()
 
+    @asynccontextmanager
+    async def holding(self, adapter: AdapterRef | None) -> AsyncIterator[None]:
+        """For a caller that goes to the engine itself."""
+        async with self._adapted(adapter, {}):
+            yield
+
     async def answer(self, call: Call) -> AsyncGenerator[Frame, None]:
         if call.resumption and call.resumption.engine_identity != self._identity:
             raise ReplicaLostError("the replica that took over serves other weights")
@@ -57,7 +63,7 @@ class RunningModel:
         if brings_template(given) and not self._trusts_templates:
             message = "A request may bring a chat template only to a model with `engine.trust_request_chat_template`."
             raise RefusedError(message, 400, "untrusted_chat_template")
-        async with self._adapted(call, given) as (body, stops, bos_id, hit):
+        async with self._adapted(call.adapter, given) as (body, stops, bos_id, hit):
             if "messages" in body and (stops := self._stops if stops is None else stops):
                 body = with_stops(body, stops)
             if body is not given:
@@ -69,12 +75,12 @@ class RunningModel:
                         raise ReplicaLostError("its engine died")
                     yield _under_its_name(frame, call.adapter, hit) if call.adapter else frame
 
-    def _adapted(self, call: Call, body: dict[str, Any]) -> AbstractAsyncContextManager[Adapted]:
-        if call.adapter is None:
+    def _adapted(self, adapter: AdapterRef | None, body: dict[str, Any]) -> AbstractAsyncContextManager[Adapted]:
+        if adapter is None:
             return nullcontext(Adapted(body, None, None, hit=False))
         if self._adapters is None:
             raise ReplicaLostError("the replica still runs a config that has no adapters")
-        return self._adapters.hold(call.adapter, body)
+        return self._adapters.hold(adapter, body)
 
 
 def _under_its_name(frame: Frame, adapter: AdapterRef, hit: bool) -> Frame:

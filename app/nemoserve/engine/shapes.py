@@ -1,6 +1,7 @@
 """A model's sizes as its `config.json` gives them, and whether they suit the way it is to be served."""
 
 import json
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from nemoserve.checkpoint.locations import hugging_face_weights
 from nemoserve.config import Device, ModelArgs
+from nemoserve.conversion.manifest import read_manifest
 from nemoserve.errors import CheckpointError, ConfigError
 
 _BYTES = {"float32": 4, "float": 4}
@@ -58,7 +60,7 @@ class ModelShape:
         try:
             weights = [folder / name for name in hugging_face_weights(os.listdir(folder))]
             config = json.loads((folder / "config.json").read_bytes())
-            return cls.from_config(config, sum(file.stat().st_size for file in weights))
+            return cls.from_config(config, sum(file.stat().st_size for file in weights) or _listed_bytes(folder))
         except (OSError, ValueError, TypeError, AttributeError) as error:
             raise CheckpointError(f"Cannot read the model in {folder}: {error}. Copy or download it again.") from None
 
@@ -113,6 +115,12 @@ class ModelShape:
         # Where there are more workers than KV groups, each group is copied to several.
         groups_fit = self.kv_groups % workers == 0 or workers % self.kv_groups == 0
         return groups_fit and self.heads % workers == 0 and self.ffn_size % workers == 0
+
+
+def _listed_bytes(folder: Path) -> int:
+    """For a folder whose weights stay in the checkpoint."""
+    tensors = (read_manifest(folder) or {}).get("tensors", {}).values()
+    return sum(math.prod(tensor["shape"]) * _BYTES.get(tensor["dtype"], 2) for tensor in tensors)
 
 
 def _served_width(args: ModelArgs) -> int:

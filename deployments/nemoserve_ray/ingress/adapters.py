@@ -65,10 +65,11 @@ class AdapterDirectory:
                 self._changed.set()
                 self._changed = asyncio.Event()
 
-    async def until_decided(self, name: str) -> None:
+    async def until_decided(self, name: str | None) -> None:
         """Wait while the adapters are not known yet, or this one's turn to be converted has yet to come."""
         while self.enabled and (
-            self.snapshot is None or (name in self.views and self.views[name].state is State.QUEUED)
+            self.snapshot is None
+            or (name is not None and name in self.views and self.views[name].state is State.QUEUED)
         ):
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):

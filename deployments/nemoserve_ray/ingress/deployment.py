@@ -1,4 +1,4 @@
-"""The Ingress: the HTTP API, over a picture of the models that is refreshed off the request path."""
+"""The Ingress: the HTTP and gRPC APIs, over a picture of the models that is refreshed off the request path."""
 
 import asyncio
 import logging
@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 from nemoserve_ray.ingress.announcer import Announcer
 from nemoserve_ray.ingress.cluster import Cluster
 from nemoserve_ray.ingress.routes import http_app
+from nemoserve_ray.ingress.triton_grpc import TritonService
 
 REFRESH_INTERVAL_S = 1
 
@@ -17,14 +18,15 @@ logger = logging.getLogger("ray.serve")
 
 
 @serve.ingress()
-class Ingress:
+class Ingress(TritonService):
     async def __init__(self) -> None:  # type: ignore[misc]  # Serve awaits it.
         self._cluster = Cluster()
+        self.models = self._cluster.models
         await self._cluster.refresh()
         self._watching = asyncio.create_task(self._watch())
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return http_app(self._cluster.models)
+        return http_app(self.models)
 
     async def _watch(self) -> None:
         announcer = Announcer(_say)

@@ -2,20 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 from nemoserve.config import ModelArgs
 from nemoserve.conversion.adapters.views import AdapterView
 from nemoserve.engine.calls import AdapterRef, Call, Frame
+from nemoserve.errors import NemoserveError, did_you_mean
 from nemoserve_ray.ingress.adapters import AdapterDirectory, CallConverter
 from nemoserve_ray.ingress.phases import Condition, Observation, Phase
 from nemoserve_ray.ingress.responses import ApiError
 
 CallReplica = Callable[[Call], AsyncGenerator[Frame, None]]
 
+MAX_NAME_SHOWN = 200
 _DEFAULTS = ModelArgs(checkpoint="none")  # The limits of a model that is still being prepared.
+_PROBE = Call("/health", b"", "wake-up", "GET")
 
 
 class Model:
@@ -30,6 +33,7 @@ class Model:
         self.retried = self.resumed = 0  # Requests sent again, and streams continued, after a replica was lost.
         self._deployed = asyncio.Event()
         self._waiting: dict[asyncio.Timeout, float] = {}  # Since when each request has had no replica.
+        self._waking: asyncio.Task[None] | None = None
 
     def update(self, seen: Observation, condition: Condition) -> None:
         self.seen, self.condition = seen, condition
@@ -89,6 +93,17 @@ class Model:
         except TimeoutError:
             raise self._unavailable() from None
 
+    def keep_waking(self) -> None:
+        """A client has given up waiting for the first replica. A call of our own takes its place in Serve's queue."""
+
+        async def wait() -> None:
+            with suppress(ApiError, NemoserveError):
+                async with self.waiting_for_replica(), aclosing(self.call_replica(_PROBE)) as frames:
+                    await anext(frames, None)
+
+        if not self.seen.running and (self._waking is None or self._waking.done()):
+            self._waking = asyncio.create_task(wait())
+
     @asynccontextmanager
     async def using_adapter(self, name: str | None) -> AsyncIterator[AdapterRef | None]:
         if name is None:
@@ -147,3 +162,18 @@ class Model:
             "resources": self.condition.resources,
             "last_error": self.condition.last_error,
         }
+
+
+def named_model(models: Mapping[str, Model], name: Any) -> tuple[Model, str | None]:
+    """The model, and the adapter if the name is `model:adapter`."""
+    if isinstance(name, str):
+        base, colon, adapter = name.partition(":")
+        if base in models:
+            return models[base], adapter if colon else None
+    known = f"The models are: {', '.join(sorted(models)) or 'none'}."
+    if not isinstance(name, str):
+        raise ApiError(400, "model_required", f"The body must name a `model`. {known}", param="model")
+    name = name[:MAX_NAME_SHOWN]
+    raise ApiError(
+        404, "model_not_found", f"The model {name!r} does not exist. {known}{did_you_mean(name, models)}", param="model"
+    )

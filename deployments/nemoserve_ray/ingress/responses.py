@@ -10,15 +10,15 @@ class ApiError(Exception):
     def __init__(
         self, status: int, code: str, message: str, *, param: str | None = None, retry_after_s: int | None = None
     ) -> None:
-        super().__init__(message)
-        self.status = status
-        self._headers = {} if retry_after_s is None else {"Retry-After": str(retry_after_s)}
-        kind = _TYPES.get(status, "invalid_request_error")
         text = message.encode(errors="replace").decode()  # A path may hold bytes that are not UTF-8.
+        super().__init__(text)
+        self.status = status
+        self.headers = {} if retry_after_s is None else {"Retry-After": str(retry_after_s)}
+        kind = _TYPES.get(status, "invalid_request_error")
         self._body = orjson.dumps({"error": {"message": text, "type": kind, "param": param, "code": code}})
 
     def response(self) -> Response:
-        return Response(self._body, self.status, self._headers, media_type="application/json")
+        return Response(self._body, self.status, self.headers, media_type="application/json")
 
     def event(self) -> bytes:
         """For a stream that has begun. No `[DONE]` follows, so that no client can take it for finished."""

@@ -13,15 +13,15 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from nemoserve.engine.calls import Call
-from nemoserve.errors import did_you_mean
+from nemoserve_ray.ingress import triton_http
 from nemoserve_ray.ingress.adapter_routes import change_adapter, require_admin
-from nemoserve_ray.ingress.models import Model
+from nemoserve_ray.ingress.models import MAX_NAME_SHOWN, Model, named_model
 from nemoserve_ray.ingress.relay import Relay
 from nemoserve_ray.ingress.responses import ApiError
+from nemoserve_ray.ingress.triton_models import FAILURES
 
 # vLLM's app has administrative routes too, so only what is listed here reaches it.
 INFERENCE_PATHS = ("/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize")
-_MAX_NAME_SHOWN = 200
 
 
 def http_app(models: Mapping[str, Model]) -> Starlette:
@@ -44,14 +44,14 @@ def http_app(models: Mapping[str, Model]) -> Starlette:
         )
 
     async def show_model(request: Request) -> Response:
-        model, adapter = _named_model(models, request.path_params["name"])
+        model, adapter = named_model(models, request.path_params["name"])
         return JSONResponse(
             model.listing() if adapter is None else model.adapter_listing(adapter, model.adapters.ready_view(adapter))
         )
 
     async def adapter(request: Request) -> Response:
         require_admin(request)
-        model, stacked = _named_model(models, request.path_params["model"])
+        model, stacked = named_model(models, request.path_params["model"])
         if stacked is not None:
             raise ApiError(400, "invalid_name", f"An adapter belongs to a base model. Use {model.name!r}.")
         return await change_adapter(request, model, request.path_params["name"])
@@ -64,8 +64,9 @@ def http_app(models: Mapping[str, Model]) -> Starlette:
         Route("/health", health),
         Route("/ready", ready),
         Route("/status", status),
+        *triton_http.triton_routes(models),
     ]
-    handled = (ApiError, HTTPException, ClientDisconnect, Exception)
+    handled = (*FAILURES, HTTPException, ClientDisconnect, Exception)
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _error_response))
 
 
@@ -77,9 +78,9 @@ class _Inference:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         body = (await request.body()).removeprefix(b"\xef\xbb\xbf")
-        model, adapter = _named_model(self._models, _parse(body).get("model"))
+        model, adapter = named_model(self._models, _parse(body).get("model"))
         call = Call(self._path, body, request.headers.get("x-request-id") or uuid.uuid4().hex)
-        await Relay(model, call, send).run(adapter)
+        await Relay(model, call).respond(adapter, send)
 
 
 def _parse(body: bytes) -> dict[str, Any]:
@@ -92,31 +93,15 @@ def _parse(body: bytes) -> dict[str, Any]:
     return document
 
 
-def _named_model(models: Mapping[str, Model], name: Any) -> tuple[Model, str | None]:
-    """The model, and the adapter if the name is `model:adapter`."""
-    if isinstance(name, str):
-        base, colon, adapter = name.partition(":")
-        if base in models:
-            return models[base], adapter if colon else None
-    known = f"The models are: {', '.join(sorted(models)) or 'none'}."
-    if not isinstance(name, str):
-        raise ApiError(400, "model_required", f"The body must name a `model`. {known}", param="model")
-    name = name[:_MAX_NAME_SHOWN]
-    raise ApiError(
-        404, "model_not_found", f"The model {name!r} does not exist. {known}{did_you_mean(name, models)}", param="model"
-    )
-
-
 async def _error_response(request: Request, error: Exception) -> Response:
-    if isinstance(error, ApiError):
-        return error.response()
+    path = request.url.path
     if isinstance(error, HTTPException):
         code = "method_not_allowed" if error.status_code == 405 else "unknown_route"
-        return ApiError(
-            error.status_code, code, f"{error.detail}: {request.method} {request.url.path[:_MAX_NAME_SHOWN]}"
-        ).response()
-    if isinstance(error, ClientDisconnect):
-        return ApiError(400, "incomplete_body", "The connection closed before the body was complete.").response()
-    return ApiError(
-        500, "internal_error", f"The ingress failed ({type(error).__name__}); its log has the cause."
-    ).response()
+        error = ApiError(error.status_code, code, f"{error.detail}: {request.method} {path[:MAX_NAME_SHOWN]}")
+    elif isinstance(error, ClientDisconnect):
+        error = ApiError(400, "incomplete_body", "The connection closed before the body was complete.")
+    elif not isinstance(error, FAILURES):
+        error = ApiError(500, "internal_error", f"The ingress failed ({type(error).__name__}); its log has the cause.")
+    if isinstance(error, ApiError) and (path in INFERENCE_PATHS or not path.startswith("/v2")):
+        return error.response()
+    return triton_http.error_response(error)

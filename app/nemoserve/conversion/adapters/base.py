@@ -54,7 +54,7 @@ class Base:
     def from_files(cls, name: str, files: Tree) -> "Base":
         """Of a Hugging Face model, converted or not."""
         shards = [files[path] for path in hugging_face_weights(files) if path.endswith(".safetensors")]
-        if not shards or "tokenizer.json" not in files:
+        if not (shards or MANIFEST_FILE in files) or "tokenizer.json" not in files:
             raise UnsupportedError(
                 f"Adapters cannot be checked against {name}, which lacks safetensors weights or a tokenizer.json. "
                 "Save it again with a recent transformers."
@@ -62,6 +62,7 @@ class Base:
         with malformed(name):
             shapes = {key: shape for shard in shards for key, (_, shape, _) in read_shard(shard).items()}
             manifest = files[MANIFEST_FILE].json() if MANIFEST_FILE in files else {}
+            shapes = shapes or {key: tuple(tensor["shape"]) for key, tensor in manifest["tensors"].items()}
             return cls._of(files["config.json"].json(), shapes, read_hugging_face(files), manifest)
 
     @classmethod

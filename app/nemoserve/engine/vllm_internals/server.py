@@ -6,14 +6,17 @@ vLLM has no public way to get its OpenAI app around an engine of one's own class
 import asyncio
 import itertools
 import json
-import os
 import pkgutil
+import uuid
 from argparse import Namespace
 from contextlib import AsyncExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn
+from unittest.mock import patch
 
+import torch
+from vllm import SamplingParams, envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
@@ -23,26 +26,32 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.metrics.loggers import StatLoggerBase
 
-from nemoserve.engine.vllm_internals.generation import ResumableLLM
-from nemoserve.errors import ConfigError, RefusedError, ReplicaLostError, did_you_mean
+from nemoserve.engine.calls import Stats
+from nemoserve.engine.vllm_internals.generation import ResumableLLM, let_answers_end_with_the_context
+from nemoserve.errors import ArgumentError, ConfigError, RefusedError, ReplicaLostError, did_you_mean
+
+let_answers_end_with_the_context()
 
 
-class VllmServer:
-    def __init__(self, engine: ResumableLLM, app: Any, args: Namespace, lifespan: AsyncExitStack) -> None:
-        self._engine = engine
-        self._lifespan = lifespan
-        self._adapter_ids = itertools.count(1)
-        self.app = app
-        self.processes: list[tuple[str | None, int]] = []
-        # A parser's state lives in the handler, and middleware may part an output from its events.
-        stateful = args.reasoning_parser or args.middleware or args.logits_processors
-        self.not_resumable = "the model has a reasoning parser, middleware or logits processors" if stateful else None
+class _LastStep(StatLoggerBase):
+    def __init__(self) -> None:
+        self.stats = Stats()
 
-    @classmethod
-    async def start(cls, options: dict[str, Any]) -> "VllmServer":
-        os.environ.pop("VLLM_API_KEY", None)  # It would lock the ingress out.
-        args = parse_options(options)
+    def record(self, scheduler_stats: Any, *_: Any, **__: Any) -> None:
+        if step := scheduler_stats:
+            self.stats = Stats(step.num_running_reqs, step.num_waiting_reqs, step.kv_cache_usage)
+
+    def log_engine_initialized(self) -> None:
+        pass
+
+
+class StartedEngine:
+    """The part of start-up that blocks. It needs no event loop, so a thread may do it."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._args = args = parse_options(options)
         if args.tool_parser_plugin:
             ToolParserManager.import_tool_parser(args.tool_parser_plugin)
         if args.reasoning_parser_plugin:
@@ -50,23 +59,52 @@ class VllmServer:
         if "." in args.distributed_executor_backend:  # By name, vLLM would not see that it supports pipelines.
             args.distributed_executor_backend = pkgutil.resolve_name(args.distributed_executor_backend)
         engine_args = AsyncEngineArgs.from_cli_args(args)
-        engine = ResumableLLM.from_vllm_config(
+        self._last_step = _LastStep()
+        self._engine = ResumableLLM.from_vllm_config(
             engine_args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER),
             usage_context=UsageContext.OPENAI_API_SERVER,
+            stat_loggers=[lambda *_, **__: self._last_step],
             enable_log_requests=engine_args.enable_log_requests,
             disable_log_stats=engine_args.disable_log_stats,
         )
-        tasks = await engine.get_supported_tasks()
-        app = build_app(args, tasks, engine.model_config)
-        await init_app_state(engine, app.state, args, tasks)
-        app.state.server = SimpleNamespace()  # Its error handler sets `should_exit` on what it takes for uvicorn.
-        lifespan = AsyncExitStack()
-        await lifespan.enter_async_context(app.router.lifespan_context(app))
-        server = cls(engine, app, args, lifespan)
+
+    async def serve(self) -> "VllmServer":
+        engine, args = self._engine, self._args
+        try:
+            tasks = await engine.get_supported_tasks()
+            with patch.object(envs, "VLLM_API_KEY", None):  # It would lock the ingress out.
+                app = build_app(args, tasks, engine.model_config)
+            await init_app_state(engine, app.state, args, tasks)
+            app.state.server = SimpleNamespace()  # Its error handler sets `should_exit` on what it takes for uvicorn.
+            lifespan = AsyncExitStack()
+            await lifespan.enter_async_context(app.router.lifespan_context(app))
+            workers = await engine.collective_rpc("nemoserve_prepare")
+        except BaseException:
+            engine.shutdown()
+            raise
+        server = VllmServer(engine, app, args, lifespan, self._last_step)
         cores = engine.engine_core.resources.engine_manager.processes
-        workers = await engine.collective_rpc("nemoserve_prepare")
         server.processes = list({(None, core.pid) for core in cores} | {(node, pid) for node, pid in workers})
         return server
+
+
+class VllmServer:
+    def __init__(
+        self, engine: ResumableLLM, app: Any, args: Namespace, lifespan: AsyncExitStack, last_step: _LastStep
+    ) -> None:
+        self._engine = engine
+        self._lifespan = lifespan
+        self._last_step = last_step
+        self._adapter_ids = itertools.count(1)
+        self.app = app
+        self.processes: list[tuple[str | None, int]] = []
+        # A parser's state lives in the handler, and middleware may part an output from its events.
+        stateful = args.reasoning_parser or args.middleware or args.logits_processors
+        self.not_resumable = "the model has a reasoning parser, middleware or logits processors" if stateful else None
+
+    @property
+    def stats(self) -> Stats:
+        return self._last_step.stats
 
     @property
     def steps(self) -> int:
@@ -100,9 +138,30 @@ class VllmServer:
         """As the workers count them."""
         return len(await self._engine.list_loras())
 
+    async def score_prompts_as_logits(self) -> None:
+        """From now on. The scores of generated tokens stay log probabilities."""
+        await self._engine.collective_rpc("nemoserve_score_prompts_as_logits")
+
+    async def prompt_scores(self, token_ids: list[int], adapter_version: str | None) -> Any:
+        """Of the whole vocabulary after each token but the last, as one tensor."""
+        if len(token_ids) >= self._engine.model_config.max_model_len:
+            raise ArgumentError(
+                "Logits need one token of room after the answer. Ask for fewer, or raise max_model_len."
+            )
+        params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=-1, flat_logprobs=True, detokenize=False)
+        adapter = adapter_version and self.app.state.openai_serving_models.lora_requests[adapter_version]
+        prompt = {"type": "token", "prompt_token_ids": token_ids}
+        outputs = self._engine.generate(prompt, params, uuid.uuid4().hex, lora_request=adapter)
+        scores = [output.prompt_logprobs async for output in outputs][-1]
+        ids, values = (torch.tensor(each).view(len(token_ids) - 1, -1) for each in (scores.token_ids, scores.logprobs))
+        return torch.empty(len(ids), self._engine.model_config.get_vocab_size()).scatter_(1, ids, values)
+
+    def shut_down(self) -> None:
+        self._engine.shutdown()
+
     async def close(self) -> None:
         await self._lifespan.aclose()
-        await asyncio.to_thread(self._engine.shutdown)
+        await asyncio.to_thread(self.shut_down)
 
 
 class _Parser(FlexibleArgumentParser):

@@ -28,3 +28,10 @@ class WorkerExtension:
         self.nemoserve_janitor = Janitor()  # Ray ends a worker with SIGKILL, which would leave its shared memory.
         self.nemoserve_janitor.settle()
         return ray.get_runtime_context().get_node_id(), os.getpid()
+
+    def nemoserve_score_prompts_as_logits(self: Any) -> None:
+        """vLLM has one setting for the scores of prompts and of answers, but its sampler has already read it."""
+        runner = self.model_runner
+        (
+            runner.prompt_logprobs_worker if self.use_v2_model_runner else runner.model_config
+        ).logprobs_mode = "raw_logits"

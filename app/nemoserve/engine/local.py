@@ -1,0 +1,159 @@
+"""A model that runs in the caller's process, on the same conversion, engine and routes as a replica."""
+
+import asyncio
+import atexit
+import os
+import uuid
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import ExitStack, aclosing, contextmanager
+from multiprocessing import spawn
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
+
+import orjson
+
+from nemoserve.checkpoint.locations import locate
+from nemoserve.config import LORA_RANKS, ModelArgs, cache_root, parse
+from nemoserve.conversion.adapters.base import Base
+from nemoserve.conversion.adapters.store import AdapterStore
+from nemoserve.conversion.cache import Cache
+from nemoserve.engine.calls import AdapterRef, Call, Frame
+from nemoserve.engine.devices import resolve_device
+from nemoserve.engine.options import engine_spec
+from nemoserve.engine.preparation import prepare_folder
+from nemoserve.engine.running import RunningModel
+from nemoserve.engine.shapes import ModelShape
+from nemoserve.errors import ArgumentError, ConfigError, EngineError, ReplicaLostError, did_you_mean
+
+if TYPE_CHECKING:
+    from nemoserve.engine.vllm_internals.server import VllmServer
+
+_NAME = "model"
+_KEYS = """checkpoint cache_dir model_type tokenizer training_config overrides weight_storage device dtype max_model_len
+    tensor_parallel_size pipeline_parallel_size quantization engine adapters""".split()
+# Requests of one priority still go in order of arrival. Beam search and logits need more than vLLM's 20 candidates.
+_ENGINE_DEFAULTS = {"scheduling_policy": "priority", "max_logprobs": -1}
+
+
+def local_args(settings: Mapping[str, Any]) -> ModelArgs:
+    """Of the keys of a model's `args` that mean something without Serve."""
+    if served_only := sorted(settings.keys() & ModelArgs.model_fields.keys() - set(_KEYS)):
+        raise ConfigError(f"{served_only[0]} is for a served model. In a process, the keys are: {', '.join(_KEYS)}.")
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: plain(each) for key, each in value.items()}
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    return parse(ModelArgs, plain(settings), "")
+
+
+class LocalModel:
+    """Made in two steps: the constructor converts and checks, and `start` starts the engine."""
+
+    def __init__(self, args: ModelArgs) -> None:
+        device = resolve_device(args)
+        self.folder = prepare_folder(args).folder
+        self.adapters: dict[str, AdapterRef] = {}
+        self._server: VllmServer | None = None
+        with ExitStack() as leases:
+            cache = Cache(cache_root(args.cache_dir))
+            if lease := cache.lease(self.folder):
+                leases.enter_context(lease)
+            shape = ModelShape.from_folder(self.folder)
+            shape.check(args, device)
+            rank = {"max_lora_rank": self._convert_adapters(args, cache, leases)} if args.adapters else {}
+            args = args.model_copy(update={"engine": _ENGINE_DEFAULTS | rank | args.engine})
+            self._spec = engine_spec(args, device, self.folder, shape, stage_bundles=None)
+            self._leases = leases.pop_all()
+        self._environment = self._spec.environment
+        if device == "cpu" and args.workers > 1:  # Else each worker would compute on every core.
+            threads = max(1, len(os.sched_getaffinity(0)) // args.workers)
+            self._environment = self._environment | {"OMP_NUM_THREADS": str(threads)}
+
+    def _convert_adapters(self, args: ModelArgs, cache: Cache, leases: ExitStack) -> int:
+        """Returns the greatest rank."""
+        base = Base.from_folder(self.folder)
+        home = cache.adapters_folder("in process", base.fingerprint)  # No served model can have that name.
+        if lease := cache.lease(home):
+            leases.enter_context(lease)
+        store = AdapterStore(home, base, args.engine.get("max_lora_rank", LORA_RANKS[-1]))
+        converted = {name: store.convert(locate(location)) for name, location in args.adapters.items()}
+        for name, (version, _) in converted.items():
+            self.adapters[name] = AdapterRef(name, version, str(store.versions / version), base.fingerprint)
+        return max(rank for _, rank in converted.values())
+
+    async def start(self) -> None:
+        try:
+            engine = await asyncio.to_thread(self._start_engine)  # It takes long, and the caller's loop goes on.
+            self._server = await engine.serve()
+        except BaseException:
+            self._leases.close()
+            raise
+        atexit.register(self._server.shut_down)  # Before multiprocessing's handler, which would wait for the engine.
+        self._model = RunningModel(self._server, self._spec)
+
+    def _start_engine(self) -> Any:
+        with _environment_defaults(self._environment), _children_skip_main():
+            from nemoserve.engine.vllm_internals.server import StartedEngine
+
+            return StartedEngine(self._spec.options | {"served_model_name": _NAME})
+
+    @property
+    def server(self) -> "VllmServer":
+        if self._server is None:
+            raise EngineError("The engine is not running: it was closed, or has not been started.")
+        return self._server
+
+    def adapter(self, name: str | None) -> AdapterRef | None:
+        if name is not None and name not in self.adapters:
+            known = f"The adapters are: {', '.join(self.adapters) or 'none'}.{did_you_mean(str(name), self.adapters)}"
+            raise ArgumentError(f"There is no adapter {name!r}. {known}")
+        return None if name is None else self.adapters[name]
+
+    async def ask(self, path: str, body: dict[str, Any], adapter: str | None) -> AsyncGenerator[Frame, None]:
+        try:
+            encoded = orjson.dumps(body | {"model": _NAME}, option=orjson.OPT_SERIALIZE_NUMPY)
+        except orjson.JSONEncodeError as error:
+            raise ArgumentError(f"A prompt must be text or a list of token ids: {error}.") from None
+        call = Call(path, encoded, uuid.uuid4().hex, adapter=self.adapter(adapter))
+        try:
+            if self.server.dead:
+                raise ReplicaLostError("its engine died")
+            async with aclosing(self._model.answer(call)) as frames:
+                async for frame in frames:
+                    yield frame
+        except ReplicaLostError as error:
+            raise EngineError(f"The request was lost, since {error}. vLLM's log has the cause.") from error
+
+    async def logits(self, token_ids: list[int], adapter: str | None) -> Any:
+        """For each token but the last, those of the next one."""
+        held = self.adapter(adapter)
+        async with self._model.holding(held):
+            return await self.server.prompt_scores(token_ids, held and held.version)
+
+    async def close(self) -> None:
+        server, self._server = self._server, None
+        if server is not None:
+            atexit.unregister(server.shut_down)
+            await server.close()
+        self._leases.close()
+
+
+@contextmanager
+def _environment_defaults(defaults: Mapping[str, str]) -> Iterator[None]:
+    """The engine's processes inherit them, and the caller's environment ends as it was."""
+    with patch.dict(os.environ, {key: value for key, value in defaults.items() if key not in os.environ}):
+        yield
+
+
+@contextmanager
+def _children_skip_main() -> Iterator[None]:
+    """A spawned process runs its parent's main script again, and NeMo's scripts have no guard against that."""
+    describe = spawn.get_preparation_data
+
+    def without_main(name: str) -> dict[str, Any]:
+        return {key: value for key, value in describe(name).items() if not key.startswith("init_main_")}
+
+    with patch.object(spawn, "get_preparation_data", without_main):
+        yield

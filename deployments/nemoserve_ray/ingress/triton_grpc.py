@@ -1,0 +1,128 @@
+"""Triton's gRPC service. Serve calls the ingress's method of the same name as each RPC."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import grpc
+from tritonclient.grpc import service_pb2
+
+import nemoserve_ray.triton_servicer  # noqa: F401  # Lets requests be unpickled here.
+from nemoserve.triton import grpc_codec, schema
+from nemoserve_ray.ingress.models import Model
+from nemoserve_ray.ingress.responses import ApiError
+from nemoserve_ray.ingress.triton_models import FAILURES, TritonModel, status_of
+
+_CODES = {404: "NOT_FOUND", 429: "RESOURCE_EXHAUSTED", 500: "INTERNAL", 501: "UNIMPLEMENTED", 503: "UNAVAILABLE"}
+_SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+
+Rpc = Callable[..., Awaitable[Any]]
+
+
+def _unary(name: str, fields: Rpc) -> Rpc:
+    """The RPC whose reply has these fields. A failure becomes its status, with our own words as the details."""
+    reply = getattr(service_pb2, _SERVICE.methods_by_name[name].output_type.name)
+
+    async def rpc(self: Any, request: Any, grpc_context: Any) -> Any:
+        try:
+            result = await fields(self, request)
+            return reply(**result) if isinstance(result, dict) else result
+        except FAILURES as error:
+            grpc_context.set_code(grpc.StatusCode[_CODES.get(status_of(error), "INVALID_ARGUMENT")])
+            grpc_context.set_details(str(error))
+            return reply()
+
+    return rpc
+
+
+def _rpc(fields: Rpc) -> Rpc:
+    return _unary(fields.__name__, fields)
+
+
+class TritonService:
+    models: Mapping[str, Model]
+
+    @_rpc
+    async def ServerLive(self, request: Any) -> Any:
+        return {"live": True}
+
+    @_rpc
+    async def ServerReady(self, request: Any) -> Any:
+        return {"ready": True}
+
+    @_rpc
+    async def ServerMetadata(self, request: Any) -> Any:
+        return schema.server_metadata()
+
+    @_rpc
+    async def ModelReady(self, request: Any) -> Any:
+        try:
+            return {"ready": TritonModel(self.models, request.name, request.version).ready}
+        except ApiError:
+            return {"ready": False}
+
+    @_rpc
+    async def ModelMetadata(self, request: Any) -> Any:
+        model = TritonModel(self.models, request.name, request.version)
+        return schema.model_metadata(model.name, model.settings.version)
+
+    @_rpc
+    async def ModelConfig(self, request: Any) -> Any:
+        model = TritonModel(self.models, request.name, request.version)
+        return {"config": schema.model_config(model.name, decoupled=model.settings.decoupled)}
+
+    @_rpc
+    async def ModelInfer(self, request: Any) -> Any:
+        model = TritonModel(self.models, request.model_name, request.model_version)
+        tensors = await model.infer_whole(grpc_codec.read_infer(request))
+        return grpc_codec.infer_reply(request.id, model.name, model.settings.version, tensors)
+
+    async def ModelStreamInfer(self, requests: AsyncIterator[Any]) -> AsyncIterator[Any]:
+        """The requests of one stream run side by side. A client that reads slowly gets fewer, longer replies."""
+        replies: asyncio.Queue[Any] = asyncio.Queue(1)
+
+        async def answer_all() -> None:
+            async with asyncio.TaskGroup() as group:
+                async for request in requests:
+                    group.create_task(_stream(self.models, request, replies.put))
+
+        answering = asyncio.create_task(answer_all())
+        waiting = None
+        try:
+            while not (answering.done() and replies.empty()):
+                waiting = asyncio.create_task(replies.get())
+                await asyncio.wait([waiting, answering], return_when=asyncio.FIRST_COMPLETED)
+                if not waiting.cancel():
+                    yield waiting.result()
+            answering.result()
+        finally:
+            for task in filter(None, (answering, waiting)):
+                task.cancel()
+
+
+async def _stream(models: Mapping[str, Model], message: Any, send: Callable[[Any], Awaitable[None]]) -> None:
+    try:
+        model = TritonModel(models, message.model_name, message.model_version)
+        request = grpc_codec.read_infer(message)
+        identity = message.id, model.name, model.settings.version
+        # A client that asks for an empty last reply throws away the tensors of the one that is marked as final.
+        ends_apart = bool(request.parameters.get("triton_enable_empty_final_response"))
+        async with aclosing(model.infer(request, streamed=model.settings.decoupled)) as replies:
+            async for tensors, last in replies:
+                reply = grpc_codec.infer_reply(*identity, tensors)
+                await send(grpc_codec.stream_reply(reply, final=last and not ends_apart))
+        if ends_apart:
+            await send(grpc_codec.stream_reply(grpc_codec.infer_reply(*identity, []), final=True))
+    except FAILURES as error:
+        reply = grpc_codec.infer_reply(message.id, message.model_name, message.model_version, [])
+        await send(grpc_codec.stream_reply(reply, final=True, error=str(error)))
+
+
+async def _not_offered(self: Any, request: Any) -> Any:
+    raise ApiError(501, "not_offered", "nemoserve offers health, metadata, config and inference only. See /status.")
+
+
+# For an RPC that has no method, Serve would answer with a list of the ingress's attributes.
+for _name in _SERVICE.methods_by_name.keys() - vars(TritonService).keys():
+    setattr(TritonService, _name, _unary(_name, _not_offered))

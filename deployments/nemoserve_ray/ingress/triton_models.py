@@ -1,0 +1,66 @@
+"""A model as Triton's clients see it, over HTTP and gRPC alike."""
+
+import uuid
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import orjson
+
+from nemoserve.config import TritonSettings
+from nemoserve.engine.calls import Call, Frame
+from nemoserve.engine.completions import progress
+from nemoserve.errors import ArgumentError, EngineError
+from nemoserve.triton.replies import output_tensors
+from nemoserve.triton.rows import read_rows
+from nemoserve.triton.tensors import InferRequest, Tensor
+from nemoserve_ray.ingress.models import Model, named_model
+from nemoserve_ray.ingress.relay import Relay
+from nemoserve_ray.ingress.responses import ApiError
+
+
+class TritonModel:
+    def __init__(self, models: Mapping[str, Model], name: str, version: str) -> None:
+        self.name = name
+        self._model, self._adapter = named_model(models, name)
+        card = self._model.seen.card
+        self.settings = TritonSettings(**card.triton if card else {})
+        if version and version != str(self.settings.version):
+            message = f"The model {self._model.name!r} has only the version {self.settings.version}."
+            raise ApiError(404, "model_not_found", message)
+
+    @property
+    def ready(self) -> bool:
+        """Also at zero replicas, or NeMo's clients would never send the request that wakes it."""
+        view = self._model.adapters.views.get(self._adapter or "")
+        return self._model.can_answer and (self._adapter is None or (view is not None and view.usable))
+
+    async def infer(self, request: InferRequest, *, streamed: bool) -> AsyncGenerator[tuple[list[Tensor], bool], None]:
+        """The outputs so far, and whether they are the last."""
+        model, request_id = self._model, uuid.uuid4().hex
+
+        def ask(path: str, body: dict[str, Any], adapter: str | None) -> AsyncGenerator[Frame, None]:
+            call = Call(path, orjson.dumps(body | {"model": model.name}), request_id)
+            return Relay(model, call).frames(adapter or self._adapter)
+
+        with model.admit():
+            async with model.waiting_for_replica():
+                await model.adapters.until_decided(None)
+        assert model.seen.card is not None
+        rows = read_rows(request, model.seen.card.lora_uids, model.adapters.views)
+        if self._adapter is not None and any(row.adapter not in (None, self._adapter) for row in rows):
+            raise ArgumentError(f"{self.name} is an adapter already. Send lora_uids to {model.name}.")
+        async with aclosing(progress(ask, rows, streamed=streamed)) as stream:
+            async for answers in stream:
+                yield output_tensors(request, rows, answers), all(answer.finished for answer in answers)
+
+    async def infer_whole(self, request: InferRequest) -> list[Tensor]:
+        async with aclosing(self.infer(request, streamed=False)) as replies:
+            return (await anext(replies))[0]
+
+
+FAILURES = (ApiError, ArgumentError, EngineError)
+
+
+def status_of(error: Exception) -> int:
+    return error.status if isinstance(error, ApiError) else 400 if isinstance(error, ArgumentError) else 500
