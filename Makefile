@@ -6,13 +6,13 @@ EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRA)
 NEMO_CLIENTS := .venv/nemo-clients
-CHAT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+FETCH := $(BIN)/python -c 'import sys, nemoserve.checkpoint.locations as l; l.locate(sys.argv[1], accept_hugging_face=True)'
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export RAY_USAGE_STATS_ENABLED := 0
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: install run lint test test-all test-model bench-adapters bench-convert constraints
+.PHONY: install run lint test test-all test-model retrieval-models bench-adapters bench-batch bench-convert constraints
 
 install: $(INSTALLED)
 
@@ -40,12 +40,16 @@ lint: install
 test: test-model
 	scripts/isolated $(BIN)/pytest -m 'not slow' $(ARGS)
 
-test-all: test-model $(NEMO_CLIENTS)/installed
+test-all: test-model retrieval-models $(NEMO_CLIENTS)/installed
 	scripts/isolated $(BIN)/pytest $(ARGS)
 
-# The tests have no network, so the one Hub model that they serve is fetched first.
+# The tests have no network, so the Hub models that they serve are fetched first.
 test-model: install
-	$(BIN)/python -c 'from nemoserve.checkpoint.locations import locate; locate("$(CHAT_MODEL)", accept_hugging_face=True)'
+	$(FETCH) HuggingFaceTB/SmolLM2-135M-Instruct
+
+retrieval-models: install
+	$(FETCH) sentence-transformers/all-MiniLM-L6-v2
+	$(FETCH) cross-encoder/ms-marco-MiniLM-L6-v2
 
 # NeMo's own clients, in an environment of their own because PyTriton wants NumPy 1.
 $(NEMO_CLIENTS)/installed: | install
@@ -56,6 +60,9 @@ $(NEMO_CLIENTS)/installed: | install
 
 bench-adapters: install
 	scripts/isolated $(BIN)/python -m benchmarks.adapters $(ARGS)
+
+bench-batch: test-model retrieval-models
+	scripts/isolated $(BIN)/python -m benchmarks.batch $(ARGS)
 
 bench-convert: install
 	$(BIN)/python -m benchmarks.conversion $(ARGS)

@@ -19,6 +19,8 @@ class FakeBackend:
     steps = 0
     dead = False
     not_resumable = None
+    routes = ("/v1/completions", "/tokenize")
+    has_chat_template = False
 
     def __init__(self, options=None):
         self.options = options

@@ -3,19 +3,22 @@
 import asyncio
 import itertools
 import os
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypedDict, Unpack
+from typing import Any, NamedTuple, Self, TypeAlias, TypedDict, TypeVar, Unpack
 
 from nemoserve.checkpoint.locations import is_hugging_face
 from nemoserve.config import ModelArgs
+from nemoserve.engine import encoding
 from nemoserve.engine.calls import Stats
 from nemoserve.engine.completions import pieces
 from nemoserve.engine.local import LocalModel, local_args
 from nemoserve.errors import ArgumentError, ConfigError, EngineError, did_you_mean
 from nemoserve.sampling import Completion, Row, Sampling
 
+T = TypeVar("T")
+Each: TypeAlias = T | Sequence[T | None] | None  # Given once, or for each prompt.
 Prompt = str | Sequence[int]
 
 
@@ -131,6 +134,30 @@ class AsyncEngine:
         if request := self._requests.pop(request_id, None):
             request.task.cancel()
             request.responses.put_nowait(EngineError(f"The request {request_id} was aborted."))
+
+    async def encode(
+        self,
+        prompts: Any,
+        params: Each[Mapping[str, Any]] = None,
+        adapter: Each[str] = None,
+        priority: Each[int] = None,
+    ) -> Any:
+        """The vector of one prompt, or a list of them in order. A prompt is text, token ids or chat messages.
+
+        `params` are fields of an embeddings request, such as `input_type` and `truncate_prompt_tokens`.
+        """
+        return await encoding.encode(self._model, prompts, params, adapter, priority)
+
+    async def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        params: Each[Mapping[str, Any]] = None,
+        adapter: Each[str] = None,
+        priority: Each[int] = None,
+    ) -> Any:
+        """The score of one pair, or a list of them in order: of one query with each document, or pair by pair."""
+        return await encoding.score(self._model, queries, documents, params, adapter, priority)
 
     def stats(self) -> Stats:
         """As of the engine's last step."""

@@ -103,6 +103,11 @@ class TritonSettings(Section):
     decoupled: bool = True  # Over gRPC. NeMo's streaming client insists on it, and its plain one on the opposite.
 
 
+class InputPrefixes(Section):
+    query: str | None = None
+    passage: str | None = None
+
+
 class ModelArgs(Section):
     checkpoint: Text
     cache_dir: Text | None = None
@@ -118,7 +123,7 @@ class ModelArgs(Section):
     pipeline_parallel_size: PositiveCount = 1
     devices_per_node: PositiveCount | None = None
     gpu_fraction: Annotated[Positive, Field(ge=0.01, le=1)] = 1.0
-    cpus_per_worker: PositiveCount = 1
+    cpus_per_worker: Annotated[Positive, Field(ge=0.01)] = 1
 
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32", "half", "float"], BeforeValidator(_lower)] = (
         "auto"
@@ -126,6 +131,7 @@ class ModelArgs(Section):
     max_model_len: PositiveCount | None = None
     quantization: Annotated[Literal["fp8"], BeforeValidator(_lower)] | None = None
     engine: dict[str, Any] = {}
+    input_prefixes: InputPrefixes = InputPrefixes()
 
     adapters: dict[str, Text] = {}
     adapter_dir: Text | None = None

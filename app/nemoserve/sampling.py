@@ -55,7 +55,8 @@ class Sampling(BaseModel):
         """`given` is under the caller's own names, which errors repeat. None stands for the default."""
         names: dict[str, str] = {}
         for name, value in given.items():
-            if value is not None and given[first := names.setdefault(_SPELLINGS.get(name, name), name)] != value:
+            first = name if value is None else names.setdefault(_SPELLINGS.get(name, name), name)
+            if first != name and given[first] != value:
                 raise ArgumentError(f"{first} and {name} mean the same, but differ. Give one of them.")
         try:
             sampling = cls(**defaults | {field: given[name] for field, name in names.items()})

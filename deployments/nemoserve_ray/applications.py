@@ -20,16 +20,19 @@ from nemoserve_ray.autoscaling import autoscaling_config
 from nemoserve_ray.cards import CONVERTER, REPLICA, ModelCard, preparation_key
 from nemoserve_ray.converter import Converter
 from nemoserve_ray.hardware import live_nodes
+from nemoserve_ray.hosted_engine import StartBackend
 from nemoserve_ray.ingress.deployment import Ingress
 from nemoserve_ray.placement import ON_THE_HEAD, plan_placement
 from nemoserve_ray.preparation import prepare_model
-from nemoserve_ray.replica import Replica, StartBackend
+from nemoserve_ray.replica import Replica
 from nemoserve_ray.routing import AffinityRouter
 
 _INGRESS_DRAIN_S = 600
 _INGRESS_REQUESTS = 100_000  # Each model bounds its own queue.
 _CONVERTER_REQUESTS = 1000  # Each ingress keeps one open.
 _NO_ACCESS_LOG = {"enable_access_log": False}
+# Between deployments Serve carries 4 MB at most, which a batch of embeddings or an image passes.
+_LARGE_MESSAGES = {"runtime_env": {"env_vars": {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30)}}}
 
 
 def build_ingress(args: dict[str, Any]) -> serve.Application:
@@ -41,7 +44,7 @@ def build_ingress(args: dict[str, Any]) -> serve.Application:
     return serve.deployment(
         Ingress,
         name="Ingress",
-        ray_actor_options=dict(ON_THE_HEAD),
+        ray_actor_options=ON_THE_HEAD | _LARGE_MESSAGES,
         max_ongoing_requests=_INGRESS_REQUESTS,
         graceful_shutdown_timeout_s=_INGRESS_DRAIN_S,
         max_surge_percent=100,
@@ -85,16 +88,11 @@ def _bind(
         triton=args.triton.model_dump(),
     )
     spec = engine_spec(args, device, folder, shape, stage_bundles=placement.stage_bundles)
-    resources = dict(placement.replica_resources)
     replica = serve.deployment(
         Replica,
         name=REPLICA,
         user_config=asdict(card),
-        ray_actor_options={
-            "num_cpus": resources.pop("CPU", 0),
-            "num_gpus": resources.pop("GPU", 0),
-            "resources": resources,
-        },
+        ray_actor_options=placement.actor_options | _LARGE_MESSAGES,
         placement_group_bundles=placement.bundles,
         placement_group_strategy=placement.strategy,
         autoscaling_config=autoscaling_config(args, device),

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from nemoserve.config import Device, ModelArgs
 
@@ -27,6 +28,12 @@ class Placement:
     @property
     def needed(self) -> Resources:
         return total(self.bundles)
+
+    @property
+    def actor_options(self) -> dict[str, Any]:
+        """For the replica's own process."""
+        resources = dict(self.replica_resources)
+        return {"num_cpus": resources.pop("CPU", 0), "num_gpus": resources.pop("GPU", 0), "resources": resources}
 
     def fits(self, nodes: Sequence[Resources], copies: int = 1) -> bool:
         """Whether these nodes hold that many groups. The bundles are all alike, so first fit is exact."""

@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+import uuid
 from contextlib import suppress
+from contextvars import copy_context
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +47,16 @@ def new_handle(application: str, deployment: str) -> Any:
     for key in [key for key in client.handle_cache if key[:2] == (deployment, application)]:
         del client.handle_cache[key]
     return client.get_handle(deployment, application, check_exists=False)
+
+
+def call_apart(handle: Any, *arguments: Any) -> Any:
+    """Calls made for one client's request share an id. If two of them wait at once, Serve's router spins for ever."""
+    from ray.serve.context import _get_serve_request_context, _serve_request_context
+
+    apart = replace(_get_serve_request_context(), _internal_request_id=uuid.uuid4().hex, grpc_context=None)
+    context = copy_context()
+    context.run(_serve_request_context.set, apart)
+    return context.run(handle.remote, *arguments)
 
 
 async def hang_up_when_dead(replica: Any) -> None:

@@ -58,7 +58,7 @@ def read_serve_config(path: str) -> dict[str, Any]:
     return config
 
 
-def models_of(config: dict[str, Any]) -> dict[str, ModelArgs]:
+def models_of(config: dict[str, Any], *, served: bool = True) -> dict[str, ModelArgs]:
     """Each model's settings by its name. Raises for every mistake that the config shows by itself."""
     mistakes = list(_unknown_keys(ServeDeploySchema, config, ""))
     applications = config.get("applications")
@@ -73,7 +73,7 @@ def models_of(config: dict[str, Any]) -> dict[str, ModelArgs]:
     if mistakes:
         raise ConfigError("\n".join(mistakes))
     parse(ServeDeploySchema, config, "")
-    if not any(builder_name(entry["import_path"]) == "build_ingress" for entry in entries):
+    if served and not any(builder_name(entry["import_path"]) == "build_ingress" for entry in entries):
         raise ConfigError(
             f"applications: none has `import_path: {_BUILDERS[0]}`, so no request could reach a model. Add one."
         )

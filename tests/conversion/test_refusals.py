@@ -169,8 +169,6 @@ def test_a_config_that_cannot_be_followed(changes, expected, source, refused):
     ("name", "expected"),
     [
         ("nemo2-mixtral-presoftmax", ["--set moe_router_pre_softmax=false", "imported and not trained"]),
-        ("nemo2-llama-embedding", ["embedding"]),
-        ("nemo2-llama-reranker", ["reranking"]),
         ("nemo1-lora", ["adapter"]),
         ("nemo2-lora-tp2", ["adapter"]),
     ],

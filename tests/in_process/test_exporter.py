@@ -112,6 +112,13 @@ def test_adapters_by_position(exporter):
     assert exporter.forward(prompts, 16, lora_uids=[0, "1", -1]) == expected
 
 
+def test_long_prompts_of_several_adapters_in_one_batch(exporter, judge, tmp_path):
+    prompt = " ".join(PROMPTS * 6)
+    assert len(judge.ids(prompt)) > 128
+    judges = [Judge(ZARR, tmp_path / "first", LORA), judge, Judge(ZARR, tmp_path / "second", LORA_TP2)]
+    assert exporter.forward([prompt] * 3, 8, lora_uids=[0, -1, 1]) == [[each.text(prompt, 8)] for each in judges]
+
+
 @pytest.mark.parametrize(
     ("options", "error", "cause"),
     [

@@ -200,6 +200,12 @@ def test_losing_a_converter_or_a_node(cluster, tmp_path, power):
     assert cluster.wait_until(name, lambda model: model["resources"])["phase"] == "ready"
 
 
+def test_large_bodies_pass_both_ways(cluster):
+    cluster.deploy(builder=FAKE, large={})
+    response = cluster.complete("large", "x" * 6_000_000, max_tokens=800_000)
+    assert response.json()["choices"][0]["text"] == counted(800_000)
+
+
 def test_a_request_that_kills_replicas_is_given_up(cluster):
     cluster.deploy(builder=FAKE, trio={"autoscaling": {"min_replicas": 3}})
     cluster.wait_for_replicas("trio", 3)

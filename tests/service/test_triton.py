@@ -125,14 +125,15 @@ def test_nemos_options_are_honoured(triton, judge):
     assert answer(stop_words_list=["a1", "b2", "c3", "d4", " is"]) == "The capital of Cambodia"
     assert answer("The", add_BOS=True) == judge.text([1, *judge.ids("The")], 24) != answer("The")
     assert answer(max_output_len=512) == judge.text(BASE["prompt"], 256 - len(judge.ids(BASE["prompt"])))
-    sampled = [answer(top_k=0, temperature=9.0, random_seed=seed) for seed in (1, 1, 2)]
+    sampled = [answer("x y", top_k=0, temperature=2.0, random_seed=seed) for seed in (1, 1, 2)]
     assert sampled[0] == sampled[1] != sampled[2]
 
 
-def test_log_probabilities(triton, judge):
+def test_log_probabilities(service, triton, judge):
     ids = judge.ids(BASE["prompt"])
     reply = triton.ask(prompts=[BASE["prompt"], "The"], max_tokens=[3, 1], n_log_probs=2, n_prompt_log_probs=1)
     expected = judge.logits(ids + BASE["greedy_ids"][:2]).log_softmax(1)
+    assert service.models()["atlas"]["retried"] == 0  # With adapters on, vLLM's CPU build died of this.
     generated, prompt = (reply.as_numpy(name) for name in ("log_probs", "prompt_log_probs"))
     for cell, scores in zip(generated[0], expected[-3:], strict=True):
         assert list(json.loads(cell).values()) == pytest.approx(scores.topk(2).values.tolist(), abs=1e-3)

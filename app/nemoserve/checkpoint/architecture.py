@@ -5,6 +5,7 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any
 
+from nemoserve.checkpoint.retrieval import EMBEDDER_CLASS, RERANKER_CLASS, Retrieval, read_retrieval
 from nemoserve.checkpoint.settings import Settings, count, flag, number, text
 from nemoserve.checkpoint.weights.inventory import pre_mcore_error
 from nemoserve.errors import CheckpointError, UnsupportedError
@@ -84,6 +85,7 @@ class Architecture:
     window: int | None  # Tokens seen, the current one included.
     experts: int
     experts_per_token: int
+    retrieval: Retrieval | None = None  # None for a generator.
 
 
 def refuse_other_models(settings: Settings) -> None:
@@ -94,10 +96,10 @@ def refuse_other_models(settings: Settings) -> None:
             f"This is a speech model ({model_class or 'it has an audio preprocessor'}). "
             "nemoserve serves language models only; run it with NeMo or Riva."
         )
-    if re.search(r"Embedding|ReRanker", model_class):
+    if re.search(r"Embedding|Re[Rr]anker", model_class) and not model_class.endswith((EMBEDDER_CLASS, RERANKER_CLASS)):
         raise UnsupportedError(
-            f"This is an embedding or reranking model ({model_class}), which is not supported: as a generator it "
-            "would give wrong numbers. Serve it with NeMo."
+            f"This embedding or reranking model ({model_class}) is not supported. Of those, NeMo 2's "
+            "LlamaEmbeddingModel and ReRankerModel are. Serve it with NeMo."
         )
     if settings.dialect == "NeMo 1":
         if model_class and not re.search(r"\.(Megatron)?GPT\w*Model$", model_class):
@@ -152,6 +154,7 @@ def read_architecture(settings: Settings) -> Architecture:
         window=_window(settings),
         experts=experts,
         experts_per_token=experts_per_token,
+        retrieval=read_retrieval(settings),
     )
 
 

@@ -54,6 +54,7 @@ def _describe(plan: Plan) -> dict[str, Any]:
     stops = generation_config(plan.tokenizer, plan.prompt)
     return {
         "family": plan.family.name,
+        "task": plan.task,
         "dialect": plan.settings.dialect,
         "weights": plan.weight_format,
         "tokenizer": plan.tokenizer.kind,
@@ -77,6 +78,7 @@ def _print(report: dict[str, Any]) -> None:
             ("checkpoint", report["checkpoint"]),
             ("converts", f"yes, to {report['config']['architectures'][0]} ({size_text(report['output_bytes'])})"),
             ("family", report["family"]),
+            ("task", report["task"]),
             ("format", f"{report['dialect']}, {report['weights']}, {report['tokenizer']} tokenizer"),
             ("parameters", f"{report['parameters']:,} in {report['dtype']}"),
             ("context", f"{report['context_length']} (if that is only the training length: --set seq_length=N)"),

@@ -72,6 +72,13 @@ def build_parser() -> argparse.ArgumentParser:
     for option in ("tensor-parallel-size", "pipeline-parallel-size", "max-model-len", "cpus-per-worker"):
         serve.add_argument(f"--{option}", type=int, metavar="N")
 
+    batch = command("batch", "batching:run", "answer a file of requests in OpenAI's batch format")
+    batch.add_argument("input", metavar="INPUT", help="JSON lines, each with a custom_id, a url and a body")
+    batch.add_argument("output", metavar="OUTPUT", help="gets a record for each line; an unfinished one is continued")
+    batch.add_argument("--config", default="serve_config.yaml", help="names the models (default: %(default)s)")
+    batch.add_argument("--address", help="a Ray cluster to run on (default: $RAY_ADDRESS, else a local one)")
+    batch.add_argument("--restart", action="store_true", help="discard what OUTPUT holds")
+
     _add_nemo_flags(command("deploy-triton", "deploying:run", "serve one model, with deploy_vllm_triton.py's flags"))
 
     status = command("status", "reporting:run", "show the models of a running service")

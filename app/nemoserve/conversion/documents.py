@@ -6,10 +6,12 @@ import orjson
 
 from nemoserve.checkpoint.architecture import Architecture
 from nemoserve.checkpoint.prompts import PromptFormat
+from nemoserve.checkpoint.retrieval import PREFIXES, Retrieval
 from nemoserve.checkpoint.tokenizers.byte_level import QWEN_PATTERN
 from nemoserve.checkpoint.tokenizers.pipeline import Json, Tokenizer, split_stage
 from nemoserve.conversion.families import Family
 
+TEMPLATE_FILE, PROMPTS_FILE = "chat_template.jinja", "config_sentence_transformers.json"
 # A tuned model ends its turn with the one of these that its template uses, often without its tokenizer saying so.
 _END_OF_TURN_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>")
 _SAMPLING_DEFAULTS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -41,7 +43,23 @@ def architecture_config(model: Architecture, family: Family) -> Json:
         "rope_theta": model.rope_base,
         "rope_scaling": model.rope_scaling,
         **family.config(model),
+        **(_retrieval_config(model.retrieval) if model.retrieval else {}),
     }
+
+
+def _retrieval_config(retrieval: Retrieval) -> Json:
+    """The model type stays `llama`, since NVIDIA's own `llama_bidirec` needs remote code."""
+    config = {"is_causal": False, "pooling": retrieval.pooling, "tie_word_embeddings": True}
+    if retrieval.task == "embed":
+        return config | {"architectures": ["LlamaBidirectionalModel"]}
+    head = {"id2label": {"0": "score"}, "problem_type": "regression"}  # One raw score, with no sigmoid.
+    return config | head | {"architectures": ["LlamaBidirectionalForSequenceClassification"]}
+
+
+def task_documents(model: Architecture, tokenizer: Tokenizer, prompt: PromptFormat) -> dict[str, bytes]:
+    if model.retrieval is None:
+        return {"generation_config.json": to_json(generation_config(tokenizer, prompt))}
+    return {PROMPTS_FILE: to_json({"prompts": PREFIXES})} if model.retrieval.task == "embed" else {}
 
 
 def generation_config(tokenizer: Tokenizer, prompt: PromptFormat) -> Json:
@@ -61,7 +79,9 @@ def generation_config(tokenizer: Tokenizer, prompt: PromptFormat) -> Json:
     return {name: value for name, value in config.items() if value is not None}
 
 
-def tokenizer_documents(tokenizer: Tokenizer, prompt: PromptFormat, family: Family) -> dict[str, bytes]:
+def tokenizer_documents(
+    tokenizer: Tokenizer, prompt: PromptFormat, family: Family, add_eos: bool = False
+) -> dict[str, bytes]:
     stages = tokenizer.stages()
     added = [
         # Decoding skips special tokens, and a stop string can only be found in text that is kept.
@@ -75,7 +95,7 @@ def tokenizer_documents(tokenizer: Tokenizer, prompt: PromptFormat, family: Fami
         "added_tokens": sorted(added, key=lambda token: token["id"]),
         "normalizer": stages.get("normalizer"),
         "pre_tokenizer": stages.get("pre_tokenizer"),
-        "post_processor": _bos_stage(tokenizer) if prompt.add_bos else None,
+        "post_processor": _marking_stage(tokenizer, prompt.add_bos, add_eos) if prompt.add_bos or add_eos else None,
         "decoder": stages.get("decoder"),
         "model": stages["model"],
     }
@@ -95,18 +115,23 @@ def tokenizer_documents(tokenizer: Tokenizer, prompt: PromptFormat, family: Fami
         # For this model type transformers 5 imposes Qwen's own pipeline, unless the config has an `auto_map`.
         config["auto_map"] = {"AutoTokenizer": [None, None]}
     documents = {"tokenizer.json": orjson.dumps(pipeline), "tokenizer_config.json": to_json(config)}
-    return documents | ({"chat_template.jinja": template.encode()} if template else {})
+    return documents | ({TEMPLATE_FILE: template.encode()} if template else {})
 
 
-def _bos_stage(tokenizer: Tokenizer) -> Json:
-    bos = tokenizer.roles["bos_token"]
-    first, second = (
-        [{"SpecialToken": {"id": bos, "type_id": index}}, {"Sequence": {"id": name, "type_id": index}}]
-        for index, name in enumerate("AB")
+def _marking_stage(tokenizer: Tokenizer, add_bos: bool | None, add_eos: bool) -> Json:
+    before, after = (
+        [tokenizer.roles[role]] if add else [] for role, add in (("bos_token", add_bos), ("eos_token", add_eos))
     )
+
+    def marked(name: str, index: int) -> list[Json]:
+        start, end = ([{"SpecialToken": {"id": mark, "type_id": index}} for mark in each] for each in (before, after))
+        return [*start, {"Sequence": {"id": name, "type_id": index}}, *end]
+
     return {
         "type": "TemplateProcessing",
-        "single": first,
-        "pair": first + second,
-        "special_tokens": {bos: {"id": bos, "ids": [tokenizer.ids[bos]], "tokens": [bos]}},
+        "single": marked("A", 0),
+        "pair": marked("A", 0) + marked("B", 1),
+        "special_tokens": {
+            mark: {"id": mark, "ids": [tokenizer.ids[mark]], "tokens": [mark]} for mark in before + after
+        },
     }

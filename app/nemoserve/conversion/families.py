@@ -64,6 +64,7 @@ def traits(model: Architecture) -> dict[str, Any]:
         "qk_layernorm": model.qk_norm,
         "apply_embedding_scaling": model.scaled_embeddings,
         "num_moe_experts": model.experts > 0,
+        "bidirectional attention": model.retrieval is not None,
         "window_size": model.window is not None,
         "rotary_percent below 1": model.rotary_fraction != 1,
         "rope scaling": model.rope_scaling is not None,
@@ -106,7 +107,12 @@ _TABLE = (
     Family(
         "llama",
         "LlamaForCausalLM",
-        _LLAMA_LIKE | {"add_bias_linear": EITHER, "heads that do not divide hidden_size": (False,)},
+        _LLAMA_LIKE
+        | {
+            "add_bias_linear": EITHER,
+            "bidirectional attention": EITHER,
+            "heads that do not divide hidden_size": (False,),
+        },
         ATTENTION + GATED_MLP,
         lambda m: {"rms_norm_eps": m.norm_epsilon, "attention_bias": m.linear_bias, "mlp_bias": m.linear_bias},
         adds_bos=True,
@@ -203,7 +209,7 @@ def choose_family(model: Architecture, settings: Settings, model_type: str | Non
     if model_type:
         candidates = [named_family(model_type)]
     else:
-        recorded = _recorded_family(settings)
+        recorded = "llama" if model.retrieval else _recorded_family(settings)
         candidates = sorted(_TABLE, key=lambda family: family.name != recorded)
     nearest = min(candidates, key=lambda family: len(family.cannot_express(model)))
     if lacking := nearest.cannot_express(model):

@@ -12,7 +12,7 @@ from nemoserve.conversion.families import Family
 from nemoserve.conversion.rules import Module
 from nemoserve.errors import CheckpointError, UnsupportedError
 
-_EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+_EMBEDDING, _OUTPUT, _SCORE = "embedding.word_embeddings.weight", "output_layer.weight", "score.weight"
 
 
 class Update(NamedTuple):
@@ -25,13 +25,14 @@ class Update(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
-    """A tensor of the output: the source's elements, plus `shift` and `update`, as `dtype`."""
+    """A tensor of the output: the source's elements, plus `shift` and `update`, over `divisor`, as `dtype`."""
 
     name: str
     source: Tensor
     dtype: str
     shift: float = 0.0
     update: Update | None = None
+    divisor: float = 1.0
 
     @property
     def shape(self) -> Shape:
@@ -75,7 +76,14 @@ def map_weights(
                 # A shifted gain is seldom exact in 16 bits.
                 written = "float32" if shift else dtype or tensor.dtype
                 mapped.targets.append(Target(f"{name.format(**place)}.{part}", piece, written, shift))
-    if not model.tied:
+    if model.retrieval:
+        if _OUTPUT in unclaimed:
+            mapped.dropped[unclaimed.pop(_OUTPUT).key] = "an output layer, which a retrieval model does not use"
+        if model.retrieval.task == "rerank":
+            # vLLM has no setting for the temperature that a model's own folder could hold, so it goes into the head.
+            head = _take(unclaimed, _SCORE, (1, model.hidden_size))
+            mapped.targets.append(Target(_SCORE, head, "float32", divisor=model.retrieval.temperature))
+    elif not model.tied:
         output = vocabulary_matrix(_OUTPUT)
         mapped.targets.append(Target("lm_head.weight", output, dtype or output.dtype))
     elif _OUTPUT in unclaimed:

@@ -20,7 +20,7 @@ _STAGING, _PUBLISHING = ".nemoserve-partial", ".nemoserve-publishing"
 _CONFIGS = ("config.json", "adapter_config.json")
 _OUR_FILES = re.compile(
     r"model-\d+-of-\d+\.safetensors|model\.safetensors\.index\.json|chat_template\.jinja"
-    r"|(config|generation_config|tokenizer|tokenizer_config|nemoserve)\.json"
+    r"|(config|config_sentence_transformers|generation_config|tokenizer|tokenizer_config|nemoserve)\.json"
     r"|adapter_model\.safetensors|(adapter_config|prompt_format)\.json"
 )
 

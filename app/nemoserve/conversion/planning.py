@@ -11,6 +11,7 @@ from nemoserve.checkpoint.blobs import Blob, Tree
 from nemoserve.checkpoint.container import Container, adapter_error, config_text, open_container
 from nemoserve.checkpoint.locations import Located, store_of
 from nemoserve.checkpoint.prompts import PromptFormat, read_prompt_format
+from nemoserve.checkpoint.retrieval import PAIR_TEMPLATE, Retrieval
 from nemoserve.checkpoint.settings import Settings, count
 from nemoserve.checkpoint.tokenizers.discovery import find_tokenizer, tokenizer_files
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
@@ -102,6 +103,10 @@ class Plan(Product):
         return self.weights.targets[0].dtype
 
     @property
+    def task(self) -> str:
+        return self.model.retrieval.task if self.model.retrieval else "generate"
+
+    @property
     def shards(self) -> list[Shard]:
         return lay_out(self.weights.targets)
 
@@ -111,16 +116,18 @@ class Plan(Product):
 
     @cached_property
     def documents(self) -> dict[str, bytes]:
+        add_eos = self.model.retrieval is not None and self.model.retrieval.add_eos
         return {
             "config.json": documents.to_json(self.config),
-            "generation_config.json": documents.to_json(documents.generation_config(self.tokenizer, self.prompt)),
-            **documents.tokenizer_documents(self.tokenizer, self.prompt, self.family),
+            **documents.task_documents(self.model, self.tokenizer, self.prompt),
+            **documents.tokenizer_documents(self.tokenizer, self.prompt, self.family, add_eos),
             INDEX_FILE: index_document(self.shards),
         }
 
     def provenance(self) -> dict[str, Any]:
         return {
             "family": self.family.name,
+            "task": self.task,
             "source": {
                 "dialect": self.settings.dialect,
                 "weights": self.weight_format,
@@ -148,7 +155,7 @@ def make_plan(located: Located, options: Options, scratch: Path | None = None, *
         raise adapter_error(container.name)
     tokenizer = find_tokenizer(container, settings, options.tokenizer)
     _check_vocabulary(tokenizer, embedding_rows(inventory), settings)
-    prompt = _settle_prompt_format(settings, tokenizer, family)
+    prompt = _settle_prompt_format(settings, tokenizer, family, model.retrieval)
     settings.choose("trained in FP8", bool(settings.peek("fp8")[1]), "recorded")
     settings.refuse_unused_overrides()
     weights = map_weights(inventory, model, family, tokenizer.size, options.dtype)
@@ -168,7 +175,9 @@ def _check_vocabulary(tokenizer: Tokenizer, rows: int, settings: Settings) -> No
     settings.choose("vocabulary", tokenizer.size, f"the tokenizer's; {rows - tokenizer.size} padding rows are cut")
 
 
-def _settle_prompt_format(settings: Settings, tokenizer: Tokenizer, family: Family) -> PromptFormat:
+def _settle_prompt_format(
+    settings: Settings, tokenizer: Tokenizer, family: Family, retrieval: Retrieval | None
+) -> PromptFormat:
     recorded = read_prompt_format(settings)
     has_bos = "bos_token" in tokenizer.roles
     if recorded.add_bos and not has_bos:
@@ -182,6 +191,12 @@ def _settle_prompt_format(settings: Settings, tokenizer: Tokenizer, family: Fami
     else:
         add_bos, origin = family.adds_bos and has_bos, "the family's habit"
     settings.choose("prompts start with BOS", add_bos, origin)
+    if retrieval:  # Its tokenizer may bring a chat template, which it was not trained with.
+        if retrieval.add_eos and "eos_token" not in tokenizer.roles:
+            raise CheckpointError(
+                "add_eos is true, but the tokenizer has no EOS. Correct it with `--set add_eos=false`."
+            )
+        return PromptFormat(PAIR_TEMPLATE if retrieval.task == "rerank" else None, add_bos)
     template = recorded.chat_template or tokenizer.chat_template
     origin = "the fine-tuning settings" if recorded.chat_template else "the tokenizer"
     settings.choose("chat template", template is not None, origin)

@@ -48,7 +48,7 @@ def _stream(targets: Iterable[Target], remote: bool) -> Slices:
 
 def _slice(target: Target, start: int, stop: int) -> tuple[Target, memoryview]:
     rows = target.source.rows(start, stop)
-    if not (target.shift or target.update or target.dtype != rows.dtype):
+    if not (target.shift or target.update or target.divisor != 1 or target.dtype != rows.dtype):
         elements = rows.read()
     else:
         values = _values(rows)
@@ -58,6 +58,8 @@ def _slice(target: Target, start: int, stop: int) -> tuple[Target, memoryview]:
             # In 64 bits, so that the result does not depend on the order in which a BLAS sums.
             a, b = (_values(each).astype(np.float64) for each in (target.update.a, target.update.b.rows(start, stop)))
             values = (values + target.update.scale * (b @ a)).astype(np.float32)
+        if target.divisor != 1:
+            values /= target.divisor
         with np.errstate(over="ignore"):
             elements = values.astype(_number_type(target.dtype))
         if target.dtype == "float16" and (np.isinf(elements) & np.isfinite(values)).any():

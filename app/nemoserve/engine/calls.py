@@ -1,6 +1,14 @@
 """What passes between the ingress and a replica: an HTTP request one way, and frames of its answer back."""
 
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import NamedTuple
+
+# vLLM's app has administrative routes too, so only what is listed here reaches it.
+INFERENCE_PATHS = tuple(
+    """/v1/chat/completions /v1/completions /v1/embeddings /pooling /classify /score /v1/score /rerank /v1/rerank
+    /v2/rerank /tokenize /detokenize""".split()
+)
 
 
 class Resumption(NamedTuple):
@@ -33,6 +41,7 @@ class Head(NamedTuple):
     engine_identity: str
     not_resumable: str | None  # Why another replica could not continue this stream exactly.
     adapter_hit: bool | None = None  # Whether the replica held the adapter already.
+    more_headers: tuple[tuple[bytes, bytes], ...] = ()
 
 
 class Frame(NamedTuple):
@@ -46,3 +55,11 @@ class Stats(NamedTuple):
     running: int = 0
     waiting: int = 0
     kv_cache_usage: float = 0.0  # From 0 to 1.
+
+
+async def whole_answer(frames: AsyncGenerator[Frame, None]) -> tuple[int, bytes]:
+    """The status and the body."""
+    async with aclosing(frames):
+        received = [frame async for frame in frames]
+    assert received[0].head is not None
+    return received[0].head.status, b"".join(frame.body for frame in received)

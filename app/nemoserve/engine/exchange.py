@@ -49,6 +49,7 @@ class Exchange:
         self._body_taken = False
         self._client_left = asyncio.Event()
         self._status, self._content_type = 500, b""
+        self._more: tuple[tuple[bytes, bytes], ...] = ()
         self._chunks: list[bytes] = []
         self._complete = False
         self._due = asyncio.Event()
@@ -87,10 +88,8 @@ class Exchange:
         body = b"".join(self._chunks)
         if self._call.resumption:
             body = CREATED.sub(self._call.resumption.created, body)
-        head = (
-            Head(self._status, self._content_type, self._engine_identity, generation.not_resumable) if first else None
-        )
-        frame = Frame(head, body, generation.token_ids, self._complete)
+        head = Head(self._status, self._content_type, self._engine_identity, generation.not_resumable, None, self._more)
+        frame = Frame(head if first else None, body, generation.token_ids, self._complete)
         self._chunks, generation.token_ids = [], []
         self._due.clear()
         if self._timer:
@@ -128,6 +127,7 @@ class Exchange:
         if message["type"] == "http.response.start":
             self._status = message["status"]
             self._content_type = dict(message["headers"]).get(b"content-type", b"application/json")
+            self._more = tuple(each for each in message["headers"] if each[0] == b"metadata")  # Of raw embeddings.
             return
         body = message.get("body", b"")
         if not (self._skip_event and b'"role":' in body):

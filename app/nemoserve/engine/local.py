@@ -5,34 +5,28 @@ import atexit
 import os
 import uuid
 from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import ExitStack, aclosing, contextmanager
+from contextlib import aclosing, contextmanager
 from multiprocessing import spawn
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import orjson
 
-from nemoserve.checkpoint.locations import locate
-from nemoserve.config import LORA_RANKS, ModelArgs, cache_root, parse
-from nemoserve.conversion.adapters.base import Base
-from nemoserve.conversion.adapters.store import AdapterStore
-from nemoserve.conversion.cache import Cache
+from nemoserve.config import LORA_RANKS, ModelArgs, parse
 from nemoserve.engine.calls import AdapterRef, Call, Frame
 from nemoserve.engine.devices import resolve_device
 from nemoserve.engine.options import engine_spec
-from nemoserve.engine.preparation import prepare_folder
+from nemoserve.engine.preparation import AdapterConverter, hold, prepare_folder
 from nemoserve.engine.running import RunningModel
 from nemoserve.engine.shapes import ModelShape
-from nemoserve.errors import ArgumentError, ConfigError, EngineError, ReplicaLostError, did_you_mean
+from nemoserve.errors import ArgumentError, ConfigError, EngineError, RefusedError, ReplicaLostError, did_you_mean
 
 if TYPE_CHECKING:
     from nemoserve.engine.vllm_internals.server import VllmServer
 
 _NAME = "model"
 _KEYS = """checkpoint cache_dir model_type tokenizer training_config overrides weight_storage device dtype max_model_len
-    tensor_parallel_size pipeline_parallel_size quantization engine adapters""".split()
-# Requests of one priority still go in order of arrival. Beam search and logits need more than vLLM's 20 candidates.
-_ENGINE_DEFAULTS = {"scheduling_policy": "priority", "max_logprobs": -1}
+    tensor_parallel_size pipeline_parallel_size quantization engine adapters input_prefixes""".split()
 
 
 def local_args(settings: Mapping[str, Any]) -> ModelArgs:
@@ -54,34 +48,23 @@ class LocalModel:
     def __init__(self, args: ModelArgs) -> None:
         device = resolve_device(args)
         self.folder = prepare_folder(args).folder
-        self.adapters: dict[str, AdapterRef] = {}
         self._server: VllmServer | None = None
-        with ExitStack() as leases:
-            cache = Cache(cache_root(args.cache_dir))
-            if lease := cache.lease(self.folder):
-                leases.enter_context(lease)
-            shape = ModelShape.from_folder(self.folder)
-            shape.check(args, device)
-            rank = {"max_lora_rank": self._convert_adapters(args, cache, leases)} if args.adapters else {}
-            args = args.model_copy(update={"engine": _ENGINE_DEFAULTS | rank | args.engine})
-            self._spec = engine_spec(args, device, self.folder, shape, stage_bundles=None)
-            self._leases = leases.pop_all()
+        shape = ModelShape.from_folder(self.folder)
+        shape.check(args, device)
+        # Beam search and logits need more than vLLM's 20 candidates.
+        defaults, converted = {"max_logprobs": -1}, {}
+        if args.adapters:
+            converter = AdapterConverter(args, self.folder, args.engine.get("max_lora_rank", LORA_RANKS[-1]))
+            converted = {name: converter.convert(name) for name in args.adapters}
+            defaults["max_lora_rank"] = max(rank for _, rank in converted.values())
+        self.adapters = {name: adapter for name, (adapter, _) in converted.items()}
+        args = args.model_copy(update={"engine": defaults | args.engine})
+        self._spec = engine_spec(args, device, self.folder, shape, stage_bundles=None)
+        self._leases = hold(args, self.folder, self.adapters.values())
         self._environment = self._spec.environment
         if device == "cpu" and args.workers > 1:  # Else each worker would compute on every core.
             threads = max(1, len(os.sched_getaffinity(0)) // args.workers)
             self._environment = self._environment | {"OMP_NUM_THREADS": str(threads)}
-
-    def _convert_adapters(self, args: ModelArgs, cache: Cache, leases: ExitStack) -> int:
-        """Returns the greatest rank."""
-        base = Base.from_folder(self.folder)
-        home = cache.adapters_folder("in process", base.fingerprint)  # No served model can have that name.
-        if lease := cache.lease(home):
-            leases.enter_context(lease)
-        store = AdapterStore(home, base, args.engine.get("max_lora_rank", LORA_RANKS[-1]))
-        converted = {name: store.convert(locate(location)) for name, location in args.adapters.items()}
-        for name, (version, _) in converted.items():
-            self.adapters[name] = AdapterRef(name, version, str(store.versions / version), base.fingerprint)
-        return max(rank for _, rank in converted.values())
 
     async def start(self) -> None:
         try:
@@ -123,6 +106,8 @@ class LocalModel:
             async with aclosing(self._model.answer(call)) as frames:
                 async for frame in frames:
                     yield frame
+        except RefusedError as error:
+            raise ArgumentError(error.message) from None
         except ReplicaLostError as error:
             raise EngineError(f"The request was lost, since {error}. vLLM's log has the cause.") from error
 

@@ -1,11 +1,13 @@
 """From a model's settings to the options and the environment of its vLLM engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from nemoserve.config import LORA_RANKS, Device, ModelArgs
 from nemoserve.conversion.direct import reads_its_source
+from nemoserve.conversion.documents import TEMPLATE_FILE
+from nemoserve.conversion.manifest import read_manifest
 from nemoserve.engine.shapes import ModelShape
 from nemoserve.engine.vllm_internals.loader import LOAD_FORMAT
 
@@ -25,6 +27,8 @@ class EngineSpec:
     options: dict[str, Any]  # Those of `vllm serve`.
     environment: dict[str, str]  # Defaults: what a node sets itself wins.
     trusts_templates: bool = False  # Whether a client may send a chat template.
+    input_prefixes: dict[str, str] = field(default_factory=dict)  # By `input_type`, over those that the model records.
+    pairs_texts: bool = False  # Whether its template is for a query and a passage, and not for a chat.
 
     @property
     def identity(self) -> str:
@@ -45,6 +49,10 @@ def engine_spec(
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_MAX_STOP_STRINGS": "64",  # vLLM's 4 would have to cover the model's own stops too.
     }
+    if pairs_texts := (read_manifest(folder) or {}).get("task") == "rerank":
+        defaults["chat_template"] = str(folder / TEMPLATE_FILE)  # For scoring, vLLM takes only one that it is given.
+    if device != "neuron":  # Else `priority` is ignored. Requests of one priority still go in order of arrival.
+        defaults["scheduling_policy"] = "priority"
     if device == "cuda":
         defaults["gpu_memory_utilization"] = round(GPU_MEMORY_SHARE * args.gpu_fraction, 4)
     if device == "cpu":
@@ -72,7 +80,9 @@ def engine_spec(
         fixed["load_format"] = LOAD_FORMAT
     options = defaults | args.engine | fixed | lora_options(args, shape)
     given = {key: value for key, value in options.items() if value is not None}
-    return EngineSpec(folder, given, environment, bool(args.engine.get("trust_request_chat_template")))
+    trusts_templates = bool(args.engine.get("trust_request_chat_template"))
+    prefixes = args.input_prefixes.model_dump(exclude_none=True)
+    return EngineSpec(folder, given, environment, trusts_templates, prefixes, pairs_texts)
 
 
 def lora_options(args: ModelArgs, shape: ModelShape) -> dict[str, Any]:

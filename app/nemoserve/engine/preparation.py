@@ -1,9 +1,18 @@
 """From a model's settings to the folder that its engine loads."""
 
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
 from nemoserve.config import ModelArgs, cache_root
+from nemoserve.conversion.adapters.base import Base
+from nemoserve.conversion.adapters.sources import conflict_message, list_sources
+from nemoserve.conversion.adapters.store import AdapterStore
 from nemoserve.conversion.cache import Cache, Prepared
 from nemoserve.conversion.planning import Options, resolve_options
 from nemoserve.conversion.writing import Progress
+from nemoserve.engine.calls import AdapterRef
+from nemoserve.errors import ConfigError, did_you_mean
 
 
 def conversion_options(args: ModelArgs) -> Options:
@@ -22,3 +31,32 @@ def prepare_folder(args: ModelArgs, progress: Progress | None = None) -> Prepare
     prepared = cache.prepare(args.checkpoint, conversion_options(args), progress, args.weight_storage)
     cache.reserve(prepared.folder)
     return prepared
+
+
+class AdapterConverter:
+    """For a run that takes its adapters as they are at its start. A served model's are followed by its Converter."""
+
+    def __init__(self, args: ModelArgs, folder: Path, max_rank: int) -> None:
+        base = Base.from_folder(folder)
+        self._fingerprint = base.fingerprint
+        home = Cache(cache_root(args.cache_dir)).adapters_folder("not served", base.fingerprint)
+        self._store = AdapterStore(home, base, max_rank)
+        self._claims = list_sources(args.adapters, args.adapter_dir)
+
+    def convert(self, name: str) -> tuple[AdapterRef, int]:
+        """The adapter and its rank."""
+        if name not in self._claims:
+            raise ConfigError(f"There is no adapter {name[:200]!r}.{did_you_mean(name[:200], self._claims)}")
+        if len(sources := self._claims[name]) > 1:
+            raise ConfigError(conflict_message(name, sources))
+        version, rank = self._store.convert(sources[0].locate())
+        return AdapterRef(name, version, str(self._store.versions / version), self._fingerprint), rank
+
+
+def hold(args: ModelArgs, folder: Path, adapters: Iterable[AdapterRef] = ()) -> ExitStack:
+    """Keep a model and these adapters from being pruned, until the result is closed or the process ends."""
+    cache, leases = Cache(cache_root(args.cache_dir)), ExitStack()
+    for each in {folder, *(Path(adapter.folder).parent.parent for adapter in adapters)}:
+        if lease := cache.lease(each):
+            leases.enter_context(lease)
+    return leases

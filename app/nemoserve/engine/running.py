@@ -12,9 +12,10 @@ from starlette.types import ASGIApp
 
 from nemoserve.engine.adapted import Adapted, Adapters
 from nemoserve.engine.adapter_pool import Loader
-from nemoserve.engine.calls import AdapterRef, Call, Frame
+from nemoserve.engine.calls import INFERENCE_PATHS, AdapterRef, Call, Frame
 from nemoserve.engine.exchange import Exchange
 from nemoserve.engine.options import EngineSpec
+from nemoserve.engine.pooling import POOLING_PATHS, PoolingInputs, recorded_prefixes
 from nemoserve.engine.requests import brings_template, why_not_resumable, with_stops
 from nemoserve.engine.watchdog import Watched
 from nemoserve.errors import RefusedError, ReplicaLostError
@@ -22,6 +23,8 @@ from nemoserve.errors import RefusedError, ReplicaLostError
 
 class Backend(Watched, Loader, Protocol):
     app: ASGIApp
+    routes: list[str]  # Those of `INFERENCE_PATHS` that the model has.
+    has_chat_template: bool
     not_resumable: str | None
     processes: list[tuple[str | None, int]]  # Each one's Ray node (None for this one) and pid.
 
@@ -44,6 +47,9 @@ class RunningModel:
         self._identity = spec.identity
         self._stops = _stop_strings(spec.folder)
         self._trusts_templates = spec.trusts_templates
+        self._pooling = PoolingInputs(
+            recorded_prefixes(spec.folder) | spec.input_prefixes, backend.has_chat_template and not spec.pairs_texts
+        )
         self._adapters = Adapters(backend, spec) if spec.options.get("enable_lora") else None
 
     async def free_idle_adapters(self) -> None:
@@ -59,12 +65,16 @@ class RunningModel:
     async def answer(self, call: Call) -> AsyncGenerator[Frame, None]:
         if call.resumption and call.resumption.engine_identity != self._identity:
             raise ReplicaLostError("the replica that took over serves other weights")
+        if call.path in INFERENCE_PATHS and call.path not in self._backend.routes:
+            message = f"The model does not answer {call.path}. Its routes are: {', '.join(self._backend.routes)}."
+            raise RefusedError(message, 400, "unsupported_task")
         given = orjson.loads(call.body or b"{}")
         if brings_template(given) and not self._trusts_templates:
             message = "A request may bring a chat template only to a model with `engine.trust_request_chat_template`."
             raise RefusedError(message, 400, "untrusted_chat_template")
-        async with self._adapted(call.adapter, given) as (body, stops, bos_id, hit):
-            if "messages" in body and (stops := self._stops if stops is None else stops):
+        prepared = self._pooling.prepare(given) if call.path in POOLING_PATHS else given
+        async with self._adapted(call.adapter, prepared) as (body, stops, bos_id, hit):
+            if call.path.endswith("/chat/completions") and (stops := self._stops if stops is None else stops):
                 body = with_stops(body, stops)
             if body is not given:
                 call = call._replace(body=orjson.dumps(body))

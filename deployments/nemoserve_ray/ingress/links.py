@@ -29,7 +29,9 @@ class ModelLink:
 
     async def call_replica(self, call: Call) -> AsyncGenerator[Frame, None]:
         handle = self._handle(REPLICA, method_name="answer", stream=True)
-        response = (handle.options(multiplexed_model_id=call.adapter.version) if call.adapter else handle).remote(call)
+        if call.adapter:
+            handle = handle.options(multiplexed_model_id=call.adapter.version)
+        response = ray_internals.call_apart(handle, call)
         finished = False
         try:
             async for frame in response:
@@ -55,7 +57,7 @@ class ModelLink:
 
     async def call_converter(self, method: str, *arguments: Any) -> Any:
         try:
-            return await self._handle(CONVERTER).options(method_name=method).remote(*arguments)
+            return await ray_internals.call_apart(self._handle(CONVERTER).options(method_name=method), *arguments)
         except (RayTaskError, NemoserveError) as error:
             raise _ours(error) from None
         except (*_PROCESS_LOST, DeploymentUnavailableError):

@@ -30,7 +30,7 @@ class Relay:
             async with aclosing(self.frames(adapter_name)) as frames:
                 async for frame in frames:
                     if frame.head:
-                        headers = [(b"content-type", frame.head.content_type)]
+                        headers = [(b"content-type", frame.head.content_type), *frame.head.more_headers]
                         if frame.last:
                             headers.append((b"content-length", b"%d" % len(frame.body)))
                         await send({"type": "http.response.start", "status": frame.head.status, "headers": headers})

@@ -12,16 +12,13 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from nemoserve.engine.calls import Call
+from nemoserve.engine.calls import INFERENCE_PATHS, Call
 from nemoserve_ray.ingress import triton_http
 from nemoserve_ray.ingress.adapter_routes import change_adapter, require_admin
 from nemoserve_ray.ingress.models import MAX_NAME_SHOWN, Model, named_model
 from nemoserve_ray.ingress.relay import Relay
 from nemoserve_ray.ingress.responses import ApiError
 from nemoserve_ray.ingress.triton_models import FAILURES
-
-# vLLM's app has administrative routes too, so only what is listed here reaches it.
-INFERENCE_PATHS = ("/v1/chat/completions", "/v1/completions", "/tokenize", "/detokenize")
 
 
 def http_app(models: Mapping[str, Model]) -> Starlette:

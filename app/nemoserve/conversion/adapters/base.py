@@ -86,7 +86,8 @@ class Base:
 
     def differences(self, config: dict[str, Any]) -> list[str]:
         """Where the `config.json` of the model that an adapter recorded says otherwise than this one."""
-        own = {"rope_scaling": None, "sliding_window": None} | {k: v for k, v in self.config.items() if v is not None}
+        own: dict[str, Any] = {"rope_scaling": None, "sliding_window": None, "is_causal": True}
+        own |= {key: value for key, value in self.config.items() if value is not None}
         if rope := dict(own.get("rope_parameters") or {}):  # The spelling of transformers 5.
             own |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
             own["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope

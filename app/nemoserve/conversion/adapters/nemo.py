@@ -82,7 +82,7 @@ def _check_architecture(model: Architecture, base: Base) -> Family:
     if not (family := FAMILIES.get(base.config.get("model_type", ""))):
         raise UnsupportedError(f"A NeMo adapter does not fit a {base.config.get('model_type')} model. {_WRONG_BASE}")
     differences = [f"the adapter's has {trait}" for trait in family.cannot_express(model)]
-    if differences := differences or base.differences(architecture_config(model, family)):
+    if differences := differences or base.differences({"is_causal": True} | architecture_config(model, family)):
         raise UnsupportedError(
             f"The adapter was trained on another architecture: {'; '.join(differences)}. {_WRONG_BASE}"
         )

@@ -44,6 +44,8 @@ def plan_adapter(
     container = open_container(located, scratch)
     if peft.CONFIG_FILE in container.files:
         lora = peft.read_peft(container.files)
+        if all(f"model.{module}" in base.modules for module in lora.pairs):  # Trained on the base without its head.
+            lora = replace(lora, pairs={f"model.{module}": pair for module, pair in lora.pairs.items()})
     else:
         settings = read_settings(container, replace(options, overrides={**base.overrides, **options.overrides}))
         lora = read_nemo_lora(container, settings, base)

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
+from starlette.routing import Match
 from vllm import SamplingParams, envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
@@ -28,7 +29,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from nemoserve.engine.calls import Stats
+from nemoserve.engine.calls import INFERENCE_PATHS, Stats
 from nemoserve.engine.vllm_internals.generation import ResumableLLM, let_answers_end_with_the_context
 from nemoserve.errors import ArgumentError, ConfigError, RefusedError, ReplicaLostError, did_you_mean
 
@@ -97,6 +98,12 @@ class VllmServer:
         self._last_step = last_step
         self._adapter_ids = itertools.count(1)
         self.app = app
+        self.routes = [path for path in INFERENCE_PATHS if _has_route(app, path)]
+        self.has_chat_template = bool(
+            args.chat_template
+            or engine.model_config.is_multimodal_model
+            or getattr(engine.renderer.tokenizer, "chat_template", None)
+        )
         self.processes: list[tuple[str | None, int]] = []
         # A parser's state lives in the handler, and middleware may part an output from its events.
         stateful = args.reasoning_parser or args.middleware or args.logits_processors
@@ -162,6 +169,11 @@ class VllmServer:
     async def close(self) -> None:
         await self._lifespan.aclose()
         await asyncio.to_thread(self.shut_down)
+
+
+def _has_route(app: Any, path: str) -> bool:
+    scope = {"type": "http", "method": "POST", "path": path, "headers": []}
+    return any(route.matches(scope)[0] is Match.FULL for route in app.routes)
 
 
 class _Parser(FlexibleArgumentParser):

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from nemoserve.engine.janitor import Janitor
-from nemoserve.engine.vllm_internals.cpu_lora import mask_tokens_without_an_adapter
+from nemoserve.engine.vllm_internals.cpu_lora import mend_cpu_lora
 
 
 class WorkerExtension:
@@ -20,7 +20,7 @@ class WorkerExtension:
                 batch_size=runner.max_num_tokens, dtype=self.model_config.dtype, device=self.device
             )
         if self.device.type == "cpu" and self.lora_config:
-            mask_tokens_without_an_adapter()
+            mend_cpu_lora()
         if not is_in_ray_actor():
             return None, os.getpid()
         import ray

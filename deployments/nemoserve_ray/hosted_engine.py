@@ -1,0 +1,80 @@
+"""An engine in a Ray actor's process, in that actor's placement group. It ends the process when it fails."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from contextlib import aclosing
+from functools import partial
+
+from nemoserve.config import Device, ModelArgs
+from nemoserve.engine.calls import AdapterRef, Call, Frame
+from nemoserve.engine.janitor import Janitor
+from nemoserve.engine.options import EngineSpec
+from nemoserve.engine.preparation import hold
+from nemoserve.engine.running import Backend, RunningModel
+from nemoserve.engine.watchdog import Watchdog
+from nemoserve.errors import EngineStartError, NemoserveError
+from nemoserve_ray import engine_host
+
+StartBackend = Callable[[EngineSpec, str], Awaitable[Backend]]
+
+_SWEEP_INTERVAL_S = 30
+
+
+class HostedEngine:
+    def __init__(self, args: ModelArgs, device: Device, log_name: str, report_fault: Callable[[str], None]) -> None:
+        self._args = args
+        self._report_fault = report_fault
+        self._log = engine_host.log_to_file(log_name)
+        engine_host.prepare_environment(threads=max(1, int(args.cpus_per_worker)) if device == "cpu" else None)
+        self._janitor = Janitor()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(
+        self, spec: EngineSpec, name: str, start_backend: StartBackend, adapters: Iterable[AdapterRef] = ()
+    ) -> None:
+        try:
+            await engine_host.require_folder_on_every_node(spec.folder)
+            # A Converter's lease is on the newest version, and during an update this may be an older one.
+            self._leases = hold(self._args, spec.folder, adapters)
+            self.backend = await start_backend(spec, name)
+        except NemoserveError as error:
+            raise EngineStartError(str(error)) from error
+        except Exception as error:
+            cause = engine_host.root_cause(error, self._log)
+            raise EngineStartError(f"The engine did not start: {cause} (see {self._log})") from error
+        self._janitor.settle()
+        self._model = RunningModel(self.backend, spec)
+        self._tasks = [asyncio.create_task(each) for each in (self._keep_freeing_adapters(), self._exit_on_fault())]
+
+    async def answer(self, call: Call) -> AsyncGenerator[Frame, None]:
+        try:
+            async with aclosing(self._model.answer(call)) as frames:
+                async for frame in frames:
+                    yield frame
+        except NemoserveError:
+            if self.backend.dead:  # Before the retry can be routed straight back here.
+                self._exit("the engine core or a worker died")
+            raise
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await self.backend.close()
+
+    async def _keep_freeing_adapters(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_INTERVAL_S)
+            await self._model.free_idle_adapters()
+
+    async def _exit_on_fault(self) -> None:
+        vitals = partial(engine_host.vitals_of, self.backend.processes)
+        self._exit(await Watchdog(self.backend, vitals, self._args.hang_timeout_s).wait_for_fault())
+
+    def _exit(self, fault: str) -> None:
+        """Serve would drain an unhealthy replica for minutes. Exiting frees its requests; the janitor cleans up."""
+        try:
+            self._report_fault(f"{fault} (see {self._log})")
+        finally:
+            os._exit(1)
