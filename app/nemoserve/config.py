@@ -196,8 +196,27 @@ class ModelArgs(Section):
         return self
 
 
+class Limits(Section):
+    max_body_bytes: Annotated[PositiveCount, Field(le=2**29)] = 32 * 2**20
+    max_json_depth: Annotated[PositiveCount, Field(le=200)] = 64
+    max_prompts: PositiveCount = 2048
+    max_n: PositiveCount = 128
+
+
 class IngressArgs(Section):
-    """The ingress finds its models in Serve's status, so it has nothing to set."""
+    """It names no model: the ingress finds those in Serve's status."""
+
+    limits: Limits = Limits()
+    allow_anonymous: bool = False
+    anonymous_triton_models: list[Text] = []
+    autoscaling: Autoscaling = Autoscaling()
+    on_head: bool = True
+
+    @model_validator(mode="after")
+    def _always_up(self) -> Self:
+        if not self.autoscaling.min_replicas:
+            raise ValueError("autoscaling.min_replicas must be 1 or more, since the ingress answers the probes")
+        return self
 
 
 S = TypeVar("S", bound=BaseModel)

@@ -1,5 +1,6 @@
 """The two builders that a serve config names."""
 
+import os
 import uuid
 from dataclasses import asdict
 from pathlib import Path
@@ -16,7 +17,7 @@ from nemoserve.engine.running import start_vllm
 from nemoserve.engine.shapes import ModelShape
 from nemoserve.errors import NemoserveError
 from nemoserve_ray import ray_internals
-from nemoserve_ray.autoscaling import autoscaling_config
+from nemoserve_ray.autoscaling import autoscaling_config, ingress_autoscaling
 from nemoserve_ray.cards import CONVERTER, REPLICA, ModelCard, preparation_key
 from nemoserve_ray.converter import Converter
 from nemoserve_ray.hardware import live_nodes
@@ -37,18 +38,19 @@ _LARGE_MESSAGES = {"runtime_env": {"env_vars": {"RAY_SERVE_REPLICA_GRPC_MAX_MESS
 
 def build_ingress(args: dict[str, Any]) -> serve.Application:
     try:
-        parse(IngressArgs, args)
+        ingress = parse(IngressArgs, args)
     except NemoserveError as error:
         print(f"nemoserve: the ingress failed: {error}")  # There will be no ingress to say so.
         raise RayServeException(str(error)) from None
     return serve.deployment(
         Ingress,
         name="Ingress",
-        ray_actor_options=ON_THE_HEAD | _LARGE_MESSAGES,
+        ray_actor_options=(ON_THE_HEAD if ingress.on_head else {"num_cpus": 1}) | _LARGE_MESSAGES,
+        autoscaling_config=ingress_autoscaling(ingress, len(os.sched_getaffinity(0))),
         max_ongoing_requests=_INGRESS_REQUESTS,
         graceful_shutdown_timeout_s=_INGRESS_DRAIN_S,
         max_surge_percent=100,
-    ).bind()
+    ).bind(ingress)
 
 
 def build_model(args: dict[str, Any]) -> serve.Application:
@@ -61,15 +63,15 @@ def build_model_on(start_backend: StartBackend, args: dict[str, Any]) -> serve.A
     try:
         model = parse(ModelArgs, args)
         device = resolve_device(model)
-        folder, shape = prepare_model(model, preparation_key(args))
+        folder, shape, converted = prepare_model(model, preparation_key(args))
         shape.check(model, device)
     except NemoserveError as error:
         raise RayServeException(str(error)) from None  # Serve retries any other exception, and shows its traceback.
-    return _bind(model, device, folder, shape, start_backend)
+    return _bind(model, device, folder, shape, converted, start_backend)
 
 
 def _bind(
-    args: ModelArgs, device: Device, folder: Path, shape: ModelShape, start_backend: StartBackend
+    args: ModelArgs, device: Device, folder: Path, shape: ModelShape, converted: bool, start_backend: StartBackend
 ) -> serve.Application:
     placement = plan_placement(args, device, live_nodes())
     card = ModelCard(
@@ -113,4 +115,4 @@ def _bind(
         max_ongoing_requests=_CONVERTER_REQUESTS,
         max_surge_percent=100,
         logging_config=_NO_ACCESS_LOG,
-    ).bind(args, folder, spec.options["max_lora_rank"] if args.has_adapters else None, replica)
+    ).bind(args, folder, spec.options["max_lora_rank"] if args.has_adapters else None, converted, replica)

@@ -6,22 +6,34 @@ and 5 at most, are for short calls; an engine batches dozens, and takes a minute
 
 from typing import Any
 
-from nemoserve.config import Device, ModelArgs
+from nemoserve.config import Autoscaling, Device, IngressArgs, ModelArgs
 from nemoserve.engine.options import sequences_at_once
 
 _TARGET_REQUESTS = {"cuda": 32, "cpu": 8, "neuron": 8}
+_INGRESS_TARGET_REQUESTS = 128
+_MOST_INGRESSES_ON_THE_HEAD, _MOST_INGRESSES = 8, 512
 
 
 def autoscaling_config(args: ModelArgs, device: Device) -> dict[str, Any]:
-    batch = sequences_at_once(args, device)
-    look_back_s = args.autoscaling.look_back_period_s or 10
+    # Half a batch, so that the running replicas have room for the load that comes while another starts.
+    target = max(1, sequences_at_once(args, device) / 2) if "max_num_seqs" in args.engine else _TARGET_REQUESTS[device]
+    return _with_defaults(args.autoscaling, args.autoscaling.most_replicas, target)
+
+
+def ingress_autoscaling(args: IngressArgs, head_cores: int) -> dict[str, Any]:
+    """One replica uses one core at most. On the head, half the cores are left to HAProxy, Ray and the Converters."""
+    most = min(head_cores // 2, _MOST_INGRESSES_ON_THE_HEAD) if args.on_head else _MOST_INGRESSES
+    return _with_defaults(args.autoscaling, max(most, args.autoscaling.min_replicas), _INGRESS_TARGET_REQUESTS)
+
+
+def _with_defaults(given: Autoscaling, most: int, target: float) -> dict[str, Any]:
+    look_back_s = given.look_back_period_s or 10
     defaults = {
-        "max_replicas": args.autoscaling.most_replicas,
-        # Half a batch, so that the running replicas have room for the load that comes while another starts.
-        "target_ongoing_requests": max(1, batch / 2) if "max_num_seqs" in args.engine else _TARGET_REQUESTS[device],
+        "max_replicas": most,
+        "target_ongoing_requests": target,
         "look_back_period_s": look_back_s,
         "metrics_interval_s": min(2, look_back_s / 2),
         "upscale_delay_s": 5,
         "downscale_delay_s": 300,
     }
-    return defaults | args.autoscaling.model_dump(exclude_none=True)
+    return defaults | given.model_dump(exclude_none=True)

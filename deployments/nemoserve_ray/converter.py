@@ -8,6 +8,7 @@ from typing import Any
 
 from ray import serve
 
+from nemoserve.checkpoint.locations import Located
 from nemoserve.config import ModelArgs, cache_root
 from nemoserve.conversion.adapters.base import Base
 from nemoserve.conversion.adapters.catalog import SETTLE_S, Catalog
@@ -15,24 +16,43 @@ from nemoserve.conversion.adapters.store import AdapterStore
 from nemoserve.conversion.adapters.uploads import Uploads
 from nemoserve.conversion.cache import Cache
 from nemoserve_ray.adapter_feed import AdapterFeed, Snapshot
+from nemoserve_ray.metrics import ConversionMetrics
 
 SCAN_INTERVAL_S = 2
 
 logger = logging.getLogger("ray.serve")
 
 
+class _CountingStore(AdapterStore):
+    def __init__(self, metrics: ConversionMetrics, folder: Path, base: Base, max_rank: int) -> None:
+        super().__init__(folder, base, max_rank)
+        self._metrics = metrics
+
+    def convert(self, located: Located) -> tuple[str, int]:
+        outcome = "refused"
+        try:
+            result, outcome = super().convert(located), "converted"
+            return result
+        finally:
+            self._metrics.count("adapter", outcome)
+
+
 class Converter:
     async def __init__(  # type: ignore[misc]  # Serve awaits it.
-        self, args: ModelArgs, folder: Path, max_rank: int | None, replica: Any
+        self, args: ModelArgs, folder: Path, max_rank: int | None, converted: bool, replica: Any
     ) -> None:
+        name = serve.get_replica_context().app_name
+        metrics = ConversionMetrics(name)
+        if converted:  # By an actor that was gone before Ray could ask it for metrics.
+            metrics.count("model", "converted")
         cache = Cache(cache_root(args.cache_dir))
         self._leases = [cache.lease(folder)]
         if max_rank is None:
             return
         base = Base.from_folder(folder)
-        home = cache.adapters_folder(serve.get_replica_context().app_name, base.fingerprint)
+        home = cache.adapters_folder(name, base.fingerprint)
         self._leases.append(cache.lease(home))
-        self._catalog = Catalog(AdapterStore(home, base, max_rank), args.adapters, args.adapter_dir)
+        self._catalog = Catalog(_CountingStore(metrics, home, base, max_rank), args.adapters, args.adapter_dir)
         self._feed = AdapterFeed(base.fingerprint, str(self._catalog.store.versions))
         self._wanted: set[str] = set()
         self._publishing = asyncio.Lock()

@@ -10,7 +10,7 @@ from nemoserve.config import Device, ModelArgs
 Resources = dict[str, float]
 
 RESOURCE_NAMES = {"cuda": "GPU", "cpu": "CPU", "neuron": "neuron_cores"}
-_USUAL_DEVICES_PER_NODE = 8
+USUAL_DEVICES_PER_NODE = 8
 _TRACE = 0.001  # Ray's way to ask for a kind of node without using it up.
 _ROUNDING = 1e-6
 
@@ -67,7 +67,7 @@ def plan_placement(args: ModelArgs, device: Device, nodes: Sequence[Resources] =
     if args.workers == 1 or device == "neuron":  # The workers are the replica's own subprocesses.
         return Placement([bundle(tp)], "STRICT_PACK", {resource: each * tp})
     largest = max((node.get(resource, 0) for node in nodes if kind.keys() <= node.keys()), default=0)
-    stage_fits = tp <= (args.devices_per_node or largest // each or _USUAL_DEVICES_PER_NODE)
+    stage_fits = tp <= (args.devices_per_node or largest // each or USUAL_DEVICES_PER_NODE)
     if stage_fits and tp > 1 and pp > 1:
         return Placement([bundle(tp) for _ in range(pp)], "PACK", {}, stage_bundles=True)
     return Placement([bundle(1) for _ in range(tp * pp)], "STRICT_PACK" if stage_fits and pp == 1 else "PACK", {})

@@ -25,7 +25,7 @@ class ModelConverter:
     def __init__(self, args: ModelArgs) -> None:
         self._args = args
 
-    def prepare(self, note_key: str) -> tuple[Path, ModelShape] | NemoserveError:
+    def prepare(self, note_key: str) -> tuple[Path, ModelShape, bool] | NemoserveError:
         """Errors are returned, because Ray would wrap them in a traceback."""
         reported_at = 0.0
 
@@ -41,17 +41,17 @@ class ModelConverter:
                 print(f"nemoserve: converted {self._args.checkpoint} into {prepared.folder}")
             if self._args.has_adapters:
                 Base.from_folder(prepared.folder)  # It refuses a model that adapters cannot be checked against.
-            return prepared.folder, ModelShape.from_folder(prepared.folder)
+            return prepared.folder, ModelShape.from_folder(prepared.folder), prepared.converted
         except NemoserveError as error:
             return error
 
 
-def prepare_model(args: ModelArgs, note_key: str) -> tuple[Path, ModelShape]:
-    def attempt() -> tuple[Path, ModelShape]:
+def prepare_model(args: ModelArgs, note_key: str) -> tuple[Path, ModelShape, bool]:
+    def attempt() -> tuple[Path, ModelShape, bool]:
         for _ in range(MAX_LOST_CONVERTERS):
             converter: Any = ray.remote(**ON_THE_HEAD)(ModelConverter).remote(args)
             try:
-                result: tuple[Path, ModelShape] | NemoserveError = ray.get(converter.prepare.remote(note_key))
+                result: tuple[Path, ModelShape, bool] | NemoserveError = ray.get(converter.prepare.remote(note_key))
             except ray.exceptions.RayActorError as error:
                 lost = error
                 continue

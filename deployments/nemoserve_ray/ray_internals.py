@@ -122,3 +122,8 @@ def write_note(key: str, note: dict[str, Any] | None) -> None:
 
 def read_note(key: str) -> dict[str, Any]:
     return dict(json.loads(internal_kv._internal_kv_get(key, namespace=_NOTES_NAMESPACE) or "{}"))
+
+
+def start_at_zero(counter: Any, tags: dict[str, str]) -> None:
+    """`Counter.inc` refuses 0, and Ray exports no series until it has a value."""
+    counter._record(0, tags)

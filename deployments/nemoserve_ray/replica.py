@@ -9,7 +9,7 @@ from typing import Any
 from ray import serve
 
 from nemoserve.config import Device, ModelArgs
-from nemoserve.engine.calls import Call, Frame
+from nemoserve.engine.calls import Call, Frame, Stats
 from nemoserve.engine.options import EngineSpec
 from nemoserve.errors import EngineStartError
 from nemoserve_ray import ray_internals
@@ -43,6 +43,9 @@ class Replica:
         async with aclosing(self._engine.answer(call)) as frames:
             async for frame in frames:
                 yield frame
+
+    async def stats(self) -> Stats:
+        return self._engine.backend.stats
 
     async def loaded_adapters(self) -> int:
         return await self._engine.backend.loaded_adapters()

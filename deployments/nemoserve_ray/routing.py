@@ -1,32 +1,12 @@
-"""Send a request to a replica that holds its adapter, unless that replica is much busier than the rest.
-
-Every ingress ranks the replicas for an adapter in the same order, by a rendezvous hash, so they need share nothing.
-When a replica comes or goes, only its share of the adapters moves.
-"""
+"""Serve's side of `affinity`: a router that tries the replicas in that order."""
 
 import asyncio
-import hashlib
-import random
-from collections.abc import Mapping
 from typing import Any
 
 from ray.serve.request_router import RequestRouter
 
 from nemoserve_ray import ray_internals
-
-LOAD_FACTOR, LOAD_SLACK = 1.25, 2  # A replica is passed over above this multiple of the mean load, plus this much.
-
-
-def rank_replicas(key: str, loads: Mapping[str, int]) -> list[str]:
-    """The replicas in the order to try them. With no key, the least busy comes first."""
-    if not key:
-        return sorted(loads, key=lambda replica: (loads[replica], random.random()))
-    limit = LOAD_FACTOR * sum(loads.values()) / len(loads) + LOAD_SLACK
-
-    def order(replica: str) -> tuple[bool, bytes]:
-        return loads[replica] > limit, hashlib.blake2b(f"{key} {replica}".encode(), digest_size=8).digest()
-
-    return sorted(loads, key=order)
+from nemoserve_ray.affinity import rank_replicas
 
 
 class AffinityRouter(RequestRouter):

@@ -60,7 +60,7 @@ def read_serve_config(path: str) -> dict[str, Any]:
 
 def models_of(config: dict[str, Any], *, served: bool = True) -> dict[str, ModelArgs]:
     """Each model's settings by its name. Raises for every mistake that the config shows by itself."""
-    mistakes = list(_unknown_keys(ServeDeploySchema, config, ""))
+    mistakes = [*_unknown_keys(ServeDeploySchema, config, ""), *_keys_in(config)]
     applications = config.get("applications")
     entries = [each for each in applications if isinstance(each, dict)] if isinstance(applications, list) else []
     models = {}
@@ -113,8 +113,16 @@ def _unknown_keys(schema: type[BaseModel], values: Any, path: str) -> Iterator[s
                 yield from _unknown_keys(section, value, place)
 
 
+def _keys_in(value: Any) -> Iterator[str]:
+    """Serve shows its config to whoever asks for its status."""
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        if key in ("NEMOSERVE_API_KEYS", "NEMOSERVE_ADMIN_KEYS"):
+            yield f"{key}: keys do not belong in the config. Set it in the environment that Ray is started in."
+        yield from _keys_in(inner)
+
+
 def single_model_config(
-    name: str, args: dict[str, Any], host: str, port: int, grpc_port: int | None = None
+    name: str, args: dict[str, Any], host: str, port: int, grpc_port: int | None = None, **ingress_args: Any
 ) -> dict[str, Any]:
     given = {key: value for key, value in args.items() if value not in (None, {}, [])}
     return {
@@ -122,7 +130,11 @@ def single_model_config(
         **({"grpc_options": {"port": grpc_port, "grpc_servicer_functions": [TRITON_SERVICER]}} if grpc_port else {}),
         "controller_options": {"runtime_env": {"env_vars": LOCAL_SERVE_SWITCHES}},
         "applications": [
-            {"name": "nemoserve-ingress" if name == "nemoserve" else "nemoserve", "import_path": _BUILDERS[0]},
+            {
+                "name": "nemoserve-ingress" if name == "nemoserve" else "nemoserve",
+                "import_path": _BUILDERS[0],
+                "args": ingress_args,
+            },
             {"name": name, "import_path": _BUILDERS[1], "route_prefix": None, "args": given},
         ],
     }

@@ -43,11 +43,6 @@ def call_replica(service, model, call):
     return frames, b"".join(frame.body for frame in frames).decode()
 
 
-def engine_metric(service, model, name):
-    metrics = call_replica(service, model, Call("/metrics", b"", "metrics", "GET"))[1]
-    return sum(map(float, re.findall(rf"^vllm:{name}{{.*}} (\S+)$", metrics, re.MULTILINE)))
-
-
 def test_the_terminal_gives_the_phases_and_a_curl_that_works(service):
     lines = service.printed.splitlines()
     assert any(line.endswith("nemoserve: atlas: ready") for line in lines)
@@ -164,25 +159,16 @@ def test_errors_have_openais_shape(service):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_is_aborted_in_the_engine(service, stream):
-    def generated():
-        return engine_metric(service, "chat", "generation_tokens_total")
+    def running():
+        return service.behind_ingress("chat", "stats").running
 
-    before = generated()
     body = json.dumps({"model": "chat", "prompt": "Once", "max_tokens": 8000, "ignore_eos": True, "stream": stream})
     with socket.create_connection(("127.0.0.1", service.port)) as client:
         client.sendall(
             f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
-        wait_for(lambda: generated() > before + 2)
-    wait_for(lambda: service.models()["chat"]["in_flight"] == 0)
-
-    def only_a_new_request_runs():
-        start = generated()
-        service.complete("chat", "Once", max_tokens=3, ignore_eos=True)
-        return generated() == start + 3
-
-    wait_for(only_a_new_request_runs)
-    assert generated() < before + 4000
+        wait_for(running)
+    wait_for(lambda: not running() and service.models()["chat"]["in_flight"] == 0, timeout=60)  # 8000 take far longer.
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from nemoserve.conversion.adapters.views import AdapterView, State
 from nemoserve.engine.adapter_pool import IDLE_S, PATIENCE_S, AdapterPool
 from nemoserve_ray import adapter_feed
 from nemoserve_ray.adapter_feed import AdapterFeed
-from nemoserve_ray.routing import rank_replicas
+from nemoserve_ray.affinity import rank_replicas
 
 
 class Engine:

@@ -39,6 +39,6 @@ def serve_config(flags: Namespace) -> dict[str, Any]:
         "triton": {"version": flags.triton_model_version, "decoupled": flags.enable_streaming},
         "engine": engine,
     }
-    return single_model_config(
-        flags.triton_model_name, args, flags.triton_http_address, flags.triton_port, flags.grpc_port
-    )
+    name, address = flags.triton_model_name, (flags.triton_http_address, flags.triton_port, flags.grpc_port)
+    # As open as the server that it replaces, since NeMo's clients cannot send a key. The ingress warns of it.
+    return single_model_config(name, args, *address, allow_anonymous=True, anonymous_triton_models=[name])

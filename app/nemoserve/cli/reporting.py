@@ -1,6 +1,7 @@
 """`nemoserve status`."""
 
 import json
+import os
 import urllib.request
 from argparse import Namespace
 from http.client import HTTPException
@@ -13,10 +14,15 @@ from nemoserve.errors import NemoserveError
 def run(arguments: Namespace) -> None:
     url = arguments.url.rstrip("/") if "://" in arguments.url else f"http://{arguments.url.rstrip('/')}"
     try:
-        with urllib.request.urlopen(f"{url}/status", timeout=10) as response:
+        request = urllib.request.Request(f"{url}/status")
+        if key := os.environ.get("NEMOSERVE_API_KEYS", "").strip(", ").split(",")[0].strip():
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        with urllib.request.urlopen(request, timeout=10) as response:
             status = json.load(response)
         rows = [_row(name, model) for name, model in status["models"].items()]
     except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
+        if getattr(error, "code", None) == 401:
+            raise NemoserveError(f"{url} wants an API key. Set NEMOSERVE_API_KEYS here to one of its own.") from None
         raise NemoserveError(
             f"No nemoserve answers at {url} ({error}). Start one, or give its address by --url."
         ) from None

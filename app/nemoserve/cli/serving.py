@@ -11,7 +11,9 @@ import yaml
 
 from nemoserve.cli.checking import check_config
 from nemoserve.cli.common import conversion_flags
+from nemoserve.config import IngressArgs, parse
 from nemoserve.errors import ConfigError
+from nemoserve_ray.ingress.access import warnings_at_start
 from nemoserve_ray.serve_config import single_model_config
 
 _GENERIC_NAMES = re.compile(r"model|checkpoints?|(model_)?weights|iter_\d+|", re.IGNORECASE)
@@ -26,11 +28,14 @@ def run(arguments: Namespace) -> None:
         raise ConfigError("Two --lora flags give the same name. Rename one.")
     name = arguments.name or default_name(arguments.checkpoint)
     args["lora_uids"] = list(args["adapters"])
-    become_server(single_model_config(name, args, arguments.host, arguments.port, arguments.grpc_port))
+    address = arguments.host, arguments.port, arguments.grpc_port
+    become_server(single_model_config(name, args, *address, allow_anonymous=arguments.allow_anonymous))
 
 
 def become_server(config: dict[str, Any]) -> None:
     check_config(config, address=None)
+    if not os.environ.get("RAY_ADDRESS", "").removesuffix("local"):  # The ingress will have this environment.
+        warnings_at_start(parse(IngressArgs, config["applications"][0]["args"]), config["http_options"]["host"])
     # A file in memory, so that nothing is left to remove however the server ends.
     descriptor = os.memfd_create("serve_config.yaml", 0)
     os.write(descriptor, yaml.safe_dump(config).encode())

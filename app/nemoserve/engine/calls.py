@@ -33,6 +33,7 @@ class Call(NamedTuple):
     method: str = "POST"
     resumption: Resumption | None = None
     adapter: AdapterRef | None = None
+    affinity: str = ""  # The key by which the ingress chooses a replica.
 
 
 class Head(NamedTuple):

@@ -15,6 +15,7 @@ from nemoserve.engine.calls import Call, Frame, Head
 from nemoserve.errors import ReplicaLostError
 
 JOIN_INTERVAL_S = 0.05
+MAX_HELD_BYTES = 32 * 2**10  # Beyond this the handler waits for a slow client, and vLLM merges what comes meanwhile.
 CREATED = re.compile(rb'"created":\d+')
 
 
@@ -51,6 +52,8 @@ class Exchange:
         self._status, self._content_type = 500, b""
         self._more: tuple[tuple[bytes, bytes], ...] = ()
         self._chunks: list[bytes] = []
+        self._held_bytes = 0
+        self._has_room = asyncio.Event()
         self._complete = False
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
@@ -80,6 +83,7 @@ class Exchange:
                 yield frame
         finally:
             self._client_left.set()  # vLLM aborts the request when it hears of this.
+            self._has_room.set()
             if self._timer:
                 self._timer.cancel()
 
@@ -90,7 +94,8 @@ class Exchange:
             body = CREATED.sub(self._call.resumption.created, body)
         head = Head(self._status, self._content_type, self._engine_identity, generation.not_resumable, None, self._more)
         frame = Frame(head if first else None, body, generation.token_ids, self._complete)
-        self._chunks, generation.token_ids = [], []
+        self._chunks, generation.token_ids, self._held_bytes = [], [], 0
+        self._has_room.set()
         self._due.clear()
         if self._timer:
             self._timer.cancel()
@@ -132,6 +137,7 @@ class Exchange:
         body = message.get("body", b"")
         if not (self._skip_event and b'"role":' in body):
             self._chunks.append(body)
+            self._held_bytes += len(body)
         self._skip_event = False
         self._complete = not message.get("more_body", False)
         if self._complete:
@@ -142,3 +148,7 @@ class Exchange:
             self._due.set()
         elif self._timer is None:
             self._timer = self._loop.call_at(self._next_frame_at, self._due.set)
+        if self._held_bytes > MAX_HELD_BYTES and not (self._generation.finished or self._client_left.is_set()):
+            self._has_room.clear()
+            self._due.set()
+            await self._has_room.wait()

@@ -19,6 +19,7 @@ from nemoserve.engine.options import engine_spec
 from nemoserve.engine.preparation import AdapterConverter, hold, prepare_folder
 from nemoserve.engine.running import RunningModel
 from nemoserve.engine.shapes import ModelShape
+from nemoserve.engine.vllm_internals.standby import start_engine
 from nemoserve.errors import ArgumentError, ConfigError, EngineError, RefusedError, ReplicaLostError, did_you_mean
 
 if TYPE_CHECKING:
@@ -78,9 +79,7 @@ class LocalModel:
 
     def _start_engine(self) -> Any:
         with _environment_defaults(self._environment), _children_skip_main():
-            from nemoserve.engine.vllm_internals.server import StartedEngine
-
-            return StartedEngine(self._spec.options | {"served_model_name": _NAME})
+            return start_engine(self._spec, _NAME)
 
     @property
     def server(self) -> "VllmServer":

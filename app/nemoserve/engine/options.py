@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nemoserve.config import LORA_RANKS, Device, ModelArgs
+from nemoserve.config import LORA_RANKS, Device, ModelArgs, cache_root
 from nemoserve.conversion.direct import reads_its_source
 from nemoserve.conversion.documents import TEMPLATE_FILE
 from nemoserve.conversion.manifest import read_manifest
@@ -29,6 +29,7 @@ class EngineSpec:
     trusts_templates: bool = False  # Whether a client may send a chat template.
     input_prefixes: dict[str, str] = field(default_factory=dict)  # By `input_type`, over those that the model records.
     pairs_texts: bool = False  # Whether its template is for a query and a passage, and not for a chat.
+    device: Device = "cpu"
 
     @property
     def identity(self) -> str:
@@ -44,7 +45,8 @@ def engine_spec(
     args: ModelArgs, device: Device, folder: Path, shape: ModelShape, *, stage_bundles: bool | None
 ) -> EngineSpec:
     """`stage_bundles` says whether the placement group has one bundle a pipeline stage. With no group, it is None."""
-    defaults: dict[str, Any] = {}
+    # With no domain listed vLLM would fetch an image from any, so one is listed that cannot exist.
+    defaults: dict[str, Any] = {"allowed_media_domains": ["nemoserve.invalid"]}
     environment = {
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_MAX_STOP_STRINGS": "64",  # vLLM's 4 would have to cover the model's own stops too.
@@ -55,6 +57,8 @@ def engine_spec(
         defaults["scheduling_policy"] = "priority"
     if device == "cuda":
         defaults["gpu_memory_utilization"] = round(GPU_MEMORY_SHARE * args.gpu_fraction, 4)
+        # What it compiles outlives the pod, and serves the other replicas too.
+        environment["VLLM_CACHE_ROOT"] = str(cache_root(args.cache_dir) / "vllm")
     if device == "cpu":
         # Compiling needs a C++ compiler and stalls the first request; left alone, the KV cache takes most of the RAM.
         defaults["enforce_eager"] = True
@@ -82,7 +86,7 @@ def engine_spec(
     given = {key: value for key, value in options.items() if value is not None}
     trusts_templates = bool(args.engine.get("trust_request_chat_template"))
     prefixes = args.input_prefixes.model_dump(exclude_none=True)
-    return EngineSpec(folder, given, environment, trusts_templates, prefixes, pairs_texts)
+    return EngineSpec(folder, given, environment, trusts_templates, prefixes, pairs_texts, device)
 
 
 def lora_options(args: ModelArgs, shape: ModelShape) -> dict[str, Any]:

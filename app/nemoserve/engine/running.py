@@ -12,11 +12,12 @@ from starlette.types import ASGIApp
 
 from nemoserve.engine.adapted import Adapted, Adapters
 from nemoserve.engine.adapter_pool import Loader
-from nemoserve.engine.calls import INFERENCE_PATHS, AdapterRef, Call, Frame
+from nemoserve.engine.calls import INFERENCE_PATHS, AdapterRef, Call, Frame, Stats
 from nemoserve.engine.exchange import Exchange
 from nemoserve.engine.options import EngineSpec
 from nemoserve.engine.pooling import POOLING_PATHS, PoolingInputs, recorded_prefixes
 from nemoserve.engine.requests import brings_template, why_not_resumable, with_stops
+from nemoserve.engine.vllm_internals.standby import start_engine
 from nemoserve.engine.watchdog import Watched
 from nemoserve.errors import RefusedError, ReplicaLostError
 
@@ -28,6 +29,9 @@ class Backend(Watched, Loader, Protocol):
     not_resumable: str | None
     processes: list[tuple[str | None, int]]  # Each one's Ray node (None for this one) and pid.
 
+    @property
+    def stats(self) -> Stats: ...
+
     async def loaded_adapters(self) -> int: ...
 
     async def close(self) -> None: ...
@@ -36,9 +40,7 @@ class Backend(Watched, Loader, Protocol):
 async def start_vllm(spec: EngineSpec, name: str) -> Backend:
     for key, value in spec.environment.items():
         os.environ.setdefault(key, value)
-    from nemoserve.engine.vllm_internals.server import StartedEngine  # It reads the environment as it loads.
-
-    return await StartedEngine(spec.options | {"served_model_name": name}).serve()
+    return await start_engine(spec, name).serve()
 
 
 class RunningModel:

@@ -1,8 +1,6 @@
 """`PUT` and `DELETE /v1/models/{model}/adapters/{name}`."""
 
 import asyncio
-import hmac
-import os
 import uuid
 from contextlib import suppress
 
@@ -14,16 +12,6 @@ from nemoserve_ray.ingress.models import Model
 from nemoserve_ray.ingress.responses import ApiError
 
 _PIECE_BYTES = 2**20
-
-
-def require_admin(request: Request) -> None:
-    keys = [key.strip() for key in os.environ.get("NEMOSERVE_ADMIN_KEYS", "").split(",") if key.strip()]
-    if not keys:
-        raise ApiError(403, "admin_disabled", "Adapters cannot be changed over HTTP until NEMOSERVE_ADMIN_KEYS is set.")
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    matches = [hmac.compare_digest(given.strip().encode("latin-1"), key.encode()) for key in keys]
-    if scheme.lower() != "bearer" or not any(matches):
-        raise ApiError(401, "invalid_api_key", "This needs an admin key. Send `Authorization: Bearer KEY`.")
 
 
 async def change_adapter(request: Request, model: Model, name: str) -> Response:

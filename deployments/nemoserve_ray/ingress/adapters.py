@@ -111,9 +111,9 @@ class AdapterDirectory:
             if not self._in_use[version]:
                 del self._in_use[version]
 
-    def count(self, hit: bool | None) -> None:
-        self.hits += hit is True
-        self.misses += hit is False
+    def count(self, hit: bool) -> None:
+        self.hits += hit
+        self.misses += not hit
 
     def status(self) -> dict[str, Any]:
         problems = {

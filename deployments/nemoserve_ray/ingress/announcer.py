@@ -9,8 +9,9 @@ from nemoserve_ray.ingress.phases import Phase
 
 
 class Announcer:
-    def __init__(self, say: Callable[[str], None]) -> None:
+    def __init__(self, say: Callable[[str], None], needs_key: bool = False) -> None:
         self._say = say
+        self._key_flag = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
         self._lines: dict[str, str] = {}
         self._errors: dict[str, str | None] = {}
         self._invited = False
@@ -33,7 +34,7 @@ class Announcer:
         settled = all(model.can_answer or model.condition.phase is Phase.FAILED for model in models.values())
         if usable and (ready or settled) and not self._invited:
             self._invited = True
-            self._say(_invitation(usable[0][1], url))
+            self._say(_invitation(usable[0][1], url) + self._key_flag)
 
 
 def _invitation(model: str, url: str) -> str:

@@ -21,12 +21,13 @@ class Cluster:
     def __init__(self) -> None:
         self.models: dict[str, Model] = {}
         self._links: dict[str, ModelLink] = {}
-        self.url = ""
+        self.url = self.host = ""
 
     async def refresh(self) -> None:
         details = await ray_internals.serve_details()
         http = details.get("http_options") or {}
-        host = http.get("host") if http.get("host") not in (None, "0.0.0.0", "::") else "127.0.0.1"
+        self.host = http.get("host") or "0.0.0.0"
+        host = "127.0.0.1" if self.host in ("0.0.0.0", "::") else self.host
         self.url = f"http://{host}:{http.get('port', 8000)}"
         applications = {name: each for name, each in details["applications"].items() if self._is_model(name, each)}
         seen = {name: await _observe(name, each) for name, each in applications.items()}

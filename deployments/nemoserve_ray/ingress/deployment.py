@@ -7,6 +7,9 @@ import os
 from ray import serve
 from starlette.types import ASGIApp
 
+from nemoserve.config import IngressArgs
+from nemoserve.errors import ConfigError
+from nemoserve_ray.ingress.access import Access, warnings_at_start
 from nemoserve_ray.ingress.announcer import Announcer
 from nemoserve_ray.ingress.cluster import Cluster
 from nemoserve_ray.ingress.routes import http_app
@@ -19,17 +22,24 @@ logger = logging.getLogger("ray.serve")
 
 @serve.ingress()
 class Ingress(TritonService):
-    async def __init__(self) -> None:  # type: ignore[misc]  # Serve awaits it.
+    async def __init__(self, args: IngressArgs) -> None:  # type: ignore[misc]  # Serve awaits it.
         self._cluster = Cluster()
         self.models = self._cluster.models
         await self._cluster.refresh()
+        try:
+            for warning in warnings_at_start(args, self._cluster.host):
+                _say(warning)
+        except ConfigError as error:
+            _say(f"the ingress failed: {error}")
+            raise
+        self.access, self.limits = Access(args.anonymous_triton_models), args.limits
         self._watching = asyncio.create_task(self._watch())
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return http_app(self.models)
+        return http_app(self.models, self.access, self.limits)
 
     async def _watch(self) -> None:
-        announcer = Announcer(_say)
+        announcer = Announcer(_say, needs_key=not self.access.allows(None))
         while True:
             rank = serve.get_replica_context().rank
             if rank is None or rank.rank == 0:

@@ -29,8 +29,8 @@ class ModelLink:
 
     async def call_replica(self, call: Call) -> AsyncGenerator[Frame, None]:
         handle = self._handle(REPLICA, method_name="answer", stream=True)
-        if call.adapter:
-            handle = handle.options(multiplexed_model_id=call.adapter.version)
+        if call.affinity:
+            handle = handle.options(multiplexed_model_id=call.affinity)
         response = ray_internals.call_apart(handle, call)
         finished = False
         try:

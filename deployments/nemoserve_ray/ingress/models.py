@@ -10,9 +10,11 @@ from nemoserve.config import ModelArgs
 from nemoserve.conversion.adapters.views import AdapterView
 from nemoserve.engine.calls import AdapterRef, Call, Frame
 from nemoserve.errors import NemoserveError, did_you_mean
+from nemoserve_ray.affinity import Affinity
 from nemoserve_ray.ingress.adapters import AdapterDirectory, CallConverter
 from nemoserve_ray.ingress.phases import Condition, Observation, Phase
 from nemoserve_ray.ingress.responses import ApiError
+from nemoserve_ray.metrics import RequestMetrics
 
 CallReplica = Callable[[Call], AsyncGenerator[Frame, None]]
 
@@ -26,6 +28,8 @@ class Model:
         self.name = name
         self.call_replica = call_replica
         self.adapters = AdapterDirectory(name, call_converter)
+        self.affinity = Affinity()
+        self.metrics = RequestMetrics(name)
         self.created = int(time.time())
         self.seen = Observation()
         self.condition = Condition(Phase.PREPARING)
@@ -40,6 +44,9 @@ class Model:
         self.adapters.enable(seen.card is not None and seen.card.has_adapters)
         if seen.card:
             self._deployed.set()
+        self.metrics.state(
+            can_answer=self.can_answer, replicas=seen.running, in_flight=self.in_flight, queued=self._queued
+        )
         now = time.monotonic()
         for timeout, since in list(self._waiting.items()):
             if seen.running or seen.stopping:  # An answer may take as long as it likes.
@@ -63,6 +70,10 @@ class Model:
     def _room(self) -> int:
         return self.seen.running * self.seen.card.capacity if self.seen.card else 0
 
+    @property
+    def _queued(self) -> int:
+        return max(0, self.in_flight - self._room)
+
     @contextmanager
     def admit(self) -> Iterator[None]:
         if self.condition.phase is Phase.FAILED:
@@ -72,6 +83,7 @@ class Model:
             message = (
                 f"The model {self.name!r} has {self.in_flight} requests in hand and a full queue. Try again shortly."
             )
+            self.metrics.shed()
             raise ApiError(429, "queue_full", message, retry_after_s=1 if self._room else 10)
         self.in_flight += 1
         try:
@@ -155,7 +167,7 @@ class Model:
                 "max": card and card.max_replicas,
             },
             "in_flight": self.in_flight,
-            "queued": max(0, self.in_flight - self._room),
+            "queued": self._queued,
             "retried": self.retried,
             "resumed": self.resumed,
             "adapters": self.adapters.status() if self.adapters.enabled else None,

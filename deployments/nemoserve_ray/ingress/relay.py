@@ -2,14 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+import time
+from array import array
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import aclosing, contextmanager
+from typing import Any
 
 from starlette.types import Send
 
 from nemoserve.engine.calls import Call, Frame, Head, Resumption
 from nemoserve.engine.exchange import CREATED
 from nemoserve.errors import ReplicaLostError
+from nemoserve_ray.affinity import Prefixes, prefixes_of
 from nemoserve_ray.ingress.models import Model
 from nemoserve_ray.ingress.responses import ApiError
 
@@ -17,12 +21,17 @@ logger = logging.getLogger("ray.serve")
 
 
 class Relay:
-    def __init__(self, model: Model, call: Call) -> None:
+    def __init__(self, model: Model, call: Call, body: Mapping[str, Any], route: str | None = None) -> None:
+        """`body` is the call's, parsed. `route` is what the metrics call it, if not its path."""
         self._model = model
         self._call = call
+        self._route = route or call.path
+        self._prefixes = prefixes_of(body) if model.seen.running > 1 else Prefixes()
+        self._arrived_at = time.monotonic()
+        self._status = 499  # Until the answer has ended, it is the client that leaves.
         self._head: Head | None = None  # Set once the client has had part of the answer.
         self._created = b""
-        self._token_ids: list[int] = []
+        self._token_ids = array("i")
 
     async def respond(self, adapter_name: str | None, send: Send) -> None:
         """Raises `ApiError` if nothing has been sent. After that, an error is the stream's last event."""
@@ -43,9 +52,10 @@ class Relay:
     async def frames(self, adapter_name: str | None) -> AsyncGenerator[Frame, None]:
         """One answer, however many replicas it takes."""
         model, retries = self._model, 0
-        with model.admit():
+        with self._counted(), model.admit():
             async with model.using_adapter(adapter_name) as adapter:
-                call = self._call._replace(adapter=adapter)
+                key = model.affinity.key_for(adapter and adapter.version, self._prefixes, model.seen.running)
+                call = self._call._replace(adapter=adapter, affinity=key)
                 while True:
                     try:
                         async with aclosing(model.call_replica(call)) as frames:
@@ -59,6 +69,16 @@ class Relay:
                     except ReplicaLostError as error:
                         call = self._retry(call, error, retries)
                         retries += 1
+
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._status = error.status if isinstance(error, ApiError) else 500
+            raise
+        finally:
+            self._model.metrics.ended(self._route, self._status)
 
     async def _first(self, frames: AsyncGenerator[Frame, None]) -> Frame | None:
         try:
@@ -77,18 +97,26 @@ class Relay:
             raise ApiError(503, "replica_lost", message, retry_after_s=1) from None
         if self._head is None:
             self._model.retried += 1
+            self._model.metrics.moved("retried")
             return call
         self._model.resumed += 1
+        self._model.metrics.moved("resumed")
         return call._replace(resumption=Resumption(list(self._token_ids), self._head.engine_identity, self._created))
 
     def _noted(self, frame: Frame) -> Frame:
         """Only the first replica's head goes on."""
-        self._token_ids += frame.token_ids
+        if frame.token_ids and not self._token_ids:
+            self._model.metrics.first_token(time.monotonic() - self._arrived_at)
+        self._token_ids.extend(frame.token_ids)
+        if frame.last and (head := self._head or frame.head):
+            self._status = head.status
         if frame.head is None:
             return frame
         if self._head is None:
             self._head = frame.head
-            self._model.adapters.count(frame.head.adapter_hit)
+            if (hit := frame.head.adapter_hit) is not None:
+                self._model.adapters.count(hit)
+                self._model.metrics.adapter(hit)
             if not frame.last and (created := CREATED.search(frame.body)):
                 self._created = created[0]
             return frame

@@ -1,6 +1,9 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, and the id that a response carries."""
+
+import uuid
 
 import orjson
+from starlette.requests import Request
 from starlette.responses import Response
 
 _TYPES = {429: "rate_limit_error", 500: "server_error", 502: "server_error", 503: "service_unavailable_error"}
@@ -14,6 +17,8 @@ class ApiError(Exception):
         super().__init__(text)
         self.status = status
         self.headers = {} if retry_after_s is None else {"Retry-After": str(retry_after_s)}
+        if status == 401:
+            self.headers["WWW-Authenticate"] = "Bearer"
         kind = _TYPES.get(status, "invalid_request_error")
         self._body = orjson.dumps({"error": {"message": text, "type": kind, "param": param, "code": code}})
 
@@ -23,3 +28,8 @@ class ApiError(Exception):
     def event(self) -> bytes:
         """For a stream that has begun. No `[DONE]` follows, so that no client can take it for finished."""
         return b"data: " + self._body + b"\n\n"
+
+
+def request_id_of(request: Request) -> str:
+    """Serve adds the header where the client did not, logs it, and repeats it in the response."""
+    return request.headers.get("x-request-id", "")[:200] or uuid.uuid4().hex

@@ -1,35 +1,47 @@
-"""The HTTP API. Nothing here knows of Ray."""
+"""The HTTP API."""
 
-import uuid
 from collections.abc import Mapping
 from typing import Any
 
 import orjson
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.routing import Route, get_route_path  # type: ignore[attr-defined]
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from nemoserve.config import Limits
 from nemoserve.engine.calls import INFERENCE_PATHS, Call
-from nemoserve_ray.ingress import triton_http
-from nemoserve_ray.ingress.adapter_routes import change_adapter, require_admin
+from nemoserve_ray.ingress import openapi, triton_http
+from nemoserve_ray.ingress.access import Access
+from nemoserve_ray.ingress.adapter_routes import change_adapter
+from nemoserve_ray.ingress.limits import read_body, require_few_answers, require_shallow, too_deep
 from nemoserve_ray.ingress.models import MAX_NAME_SHOWN, Model, named_model
+from nemoserve_ray.ingress.page import page
 from nemoserve_ray.ingress.relay import Relay
-from nemoserve_ray.ingress.responses import ApiError
+from nemoserve_ray.ingress.responses import ApiError, request_id_of
 from nemoserve_ray.ingress.triton_models import FAILURES
 
 
-def http_app(models: Mapping[str, Model]) -> Starlette:
+def http_app(models: Mapping[str, Model], access: Access | None = None, limits: Limits | None = None) -> Starlette:
     """`models` is live: its owner keeps it up to date."""
+    access, limits = access or Access(), limits or Limits()
+
+    async def home(request: Request) -> Response:
+        return page()
+
+    async def describe(request: Request) -> Response:
+        return JSONResponse(openapi.document(sorted(models), limits))
 
     async def health(request: Request) -> Response:
         return JSONResponse({"status": "ok"})
 
     async def ready(request: Request) -> Response:
         if waiting := [f"{name} is {model.condition.phase}" for name, model in models.items() if not model.can_answer]:
-            raise ApiError(503, "not_ready", f"Not every model can answer: {'; '.join(waiting)}. See /status.")
+            which = f": {'; '.join(waiting)}" if access.allows(request.headers.get("authorization")) else ""
+            raise ApiError(503, "not_ready", f"Not every model can answer{which}. See /status.")
         return JSONResponse({"status": "ready"})
 
     async def status(request: Request) -> Response:
@@ -47,51 +59,78 @@ def http_app(models: Mapping[str, Model]) -> Starlette:
         )
 
     async def adapter(request: Request) -> Response:
-        require_admin(request)
         model, stacked = named_model(models, request.path_params["model"])
         if stacked is not None:
             raise ApiError(400, "invalid_name", f"An adapter belongs to a base model. Use {model.name!r}.")
         return await change_adapter(request, model, request.path_params["name"])
 
     routes = [
-        *(Route(path, _Inference(models, path), methods=["POST"]) for path in INFERENCE_PATHS),
+        *(Route(path, _Inference(models, path, limits), methods=["POST"]) for path in INFERENCE_PATHS),
         Route("/v1/models", list_models),
         Route("/v1/models/{model}/adapters/{name:path}", adapter, methods=["PUT", "DELETE"]),
         Route("/v1/models/{name:path}", show_model),
         Route("/health", health),
         Route("/ready", ready),
         Route("/status", status),
-        *triton_http.triton_routes(models),
+        Route("/openapi.json", describe),
+        Route("/", home),
+        *triton_http.triton_routes(models, limits),
     ]
     handled = (*FAILURES, HTTPException, ClientDisconnect, Exception)
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _error_response))
+    handlers: dict[Any, Any] = dict.fromkeys(handled, _error_response)
+    return Starlette(routes=routes, exception_handlers=handlers, middleware=[Middleware(_Guard, access)])
+
+
+class _Guard:
+    """Around every route, so that a new one needs a key unless it is made an exception."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self.app = app
+        self._access = access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self.app
+        if scope["type"] == "http":
+            request, path = Request(scope), get_route_path(scope)
+            try:
+                self._access.require_for_route(request.method, path, request.headers.get("authorization"))
+            except ApiError as error:  # A browser cannot send a key, so its 401 is the page, which asks for one.
+                app = page(401) if path == "/" else await _error_response(request, error)
+        await app(scope, receive, send)
 
 
 class _Inference:
-    def __init__(self, models: Mapping[str, Model], path: str) -> None:
+    def __init__(self, models: Mapping[str, Model], path: str, limits: Limits) -> None:
         self._models = models
         self._path = path
+        self._limits = limits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        body = (await request.body()).removeprefix(b"\xef\xbb\xbf")
-        model, adapter = named_model(self._models, _parse(body).get("model"))
-        call = Call(self._path, body, request.headers.get("x-request-id") or uuid.uuid4().hex)
-        await Relay(model, call).respond(adapter, send)
+        body = (await read_body(request, self._limits)).removeprefix(b"\xef\xbb\xbf")
+        document = _parse(body, self._limits)
+        model, adapter = named_model(self._models, document.get("model"))
+        relay = Relay(model, Call(self._path, body, request_id_of(request)), document)
+        del document  # It can be many times the size of the body, and the answer may take long.
+        await relay.respond(adapter, send)
 
 
-def _parse(body: bytes) -> dict[str, Any]:
+def _parse(body: bytes, limits: Limits) -> dict[str, Any]:
     try:
         document = orjson.loads(body)
     except orjson.JSONDecodeError as error:
+        if "depth" in error.msg or "recursion" in error.msg:
+            raise too_deep(limits) from None
         raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
     if not isinstance(document, dict):
         raise ApiError(400, "invalid_json", "The body must be a JSON object.")
+    require_few_answers(document, limits)
+    require_shallow(body, document, limits)
     return document
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    path = request.url.path
+    path = get_route_path(request.scope)
     if isinstance(error, HTTPException):
         code = "method_not_allowed" if error.status_code == 405 else "unknown_route"
         error = ApiError(error.status_code, code, f"{error.detail}: {request.method} {path[:MAX_NAME_SHOWN]}")

@@ -9,13 +9,26 @@ import grpc
 from tritonclient.grpc import service_pb2
 
 import nemoserve_ray.triton_servicer  # noqa: F401  # Lets requests be unpickled here.
+from nemoserve.config import Limits
 from nemoserve.triton import grpc_codec, schema
+from nemoserve_ray.ingress.access import Access
+from nemoserve_ray.ingress.limits import require_size
 from nemoserve_ray.ingress.models import Model
 from nemoserve_ray.ingress.responses import ApiError
 from nemoserve_ray.ingress.triton_models import FAILURES, TritonModel, status_of
 
-_CODES = {404: "NOT_FOUND", 429: "RESOURCE_EXHAUSTED", 500: "INTERNAL", 501: "UNIMPLEMENTED", 503: "UNAVAILABLE"}
+_CODES = {
+    401: "UNAUTHENTICATED",
+    413: "RESOURCE_EXHAUSTED",
+    404: "NOT_FOUND",
+    429: "RESOURCE_EXHAUSTED",
+    500: "INTERNAL",
+    501: "UNIMPLEMENTED",
+    503: "UNAVAILABLE",
+}
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+
+_MODEL_FIELDS = {"ModelInfer": "model_name", "ModelReady": "name", "ModelMetadata": "name", "ModelConfig": "name"}
 
 Rpc = Callable[..., Awaitable[Any]]
 
@@ -26,7 +39,9 @@ def _unary(name: str, fields: Rpc) -> Rpc:
 
     async def rpc(self: Any, request: Any, grpc_context: Any) -> Any:
         try:
-            result = await fields(self, request)
+            if name not in ("ServerLive", "ServerReady"):
+                self._admit(request, grpc_context, getattr(request, _MODEL_FIELDS.get(name, ""), None))
+            result = await fields(self, request, grpc_context)
             return reply(**result) if isinstance(result, dict) else result
         except FAILURES as error:
             grpc_context.set_code(grpc.StatusCode[_CODES.get(status_of(error), "INVALID_ARGUMENT")])
@@ -42,50 +57,63 @@ def _rpc(fields: Rpc) -> Rpc:
 
 class TritonService:
     models: Mapping[str, Model]
+    access: Access
+    limits: Limits
+
+    def _admit(self, request: Any, context: Any, model: str | None) -> None:
+        self.access.require(dict(context.invocation_metadata()).get("authorization"), model)
+        require_size(request.ByteSize(), self.limits)
+
+    def _model(self, name: str, version: str, context: Any) -> TritonModel:
+        return TritonModel(self.models, name, version, self.limits, context.request_id())
 
     @_rpc
-    async def ServerLive(self, request: Any) -> Any:
+    async def ServerLive(self, request: Any, context: Any) -> Any:
         return {"live": True}
 
     @_rpc
-    async def ServerReady(self, request: Any) -> Any:
+    async def ServerReady(self, request: Any, context: Any) -> Any:
         return {"ready": True}
 
     @_rpc
-    async def ServerMetadata(self, request: Any) -> Any:
+    async def ServerMetadata(self, request: Any, context: Any) -> Any:
         return schema.server_metadata()
 
     @_rpc
-    async def ModelReady(self, request: Any) -> Any:
+    async def ModelReady(self, request: Any, context: Any) -> Any:
         try:
-            return {"ready": TritonModel(self.models, request.name, request.version).ready}
+            return {"ready": self._model(request.name, request.version, context).ready}
         except ApiError:
             return {"ready": False}
 
     @_rpc
-    async def ModelMetadata(self, request: Any) -> Any:
-        model = TritonModel(self.models, request.name, request.version)
+    async def ModelMetadata(self, request: Any, context: Any) -> Any:
+        model = self._model(request.name, request.version, context)
         return schema.model_metadata(model.name, model.settings.version)
 
     @_rpc
-    async def ModelConfig(self, request: Any) -> Any:
-        model = TritonModel(self.models, request.name, request.version)
+    async def ModelConfig(self, request: Any, context: Any) -> Any:
+        model = self._model(request.name, request.version, context)
         return {"config": schema.model_config(model.name, decoupled=model.settings.decoupled)}
 
     @_rpc
-    async def ModelInfer(self, request: Any) -> Any:
-        model = TritonModel(self.models, request.model_name, request.model_version)
+    async def ModelInfer(self, request: Any, context: Any) -> Any:
+        model = self._model(request.model_name, request.model_version, context)
         tensors = await model.infer_whole(grpc_codec.read_infer(request))
         return grpc_codec.infer_reply(request.id, model.name, model.settings.version, tensors)
 
-    async def ModelStreamInfer(self, requests: AsyncIterator[Any]) -> AsyncIterator[Any]:
+    async def ModelStreamInfer(self, requests: AsyncIterator[Any], grpc_context: Any) -> AsyncIterator[Any]:
         """The requests of one stream run side by side. A client that reads slowly gets fewer, longer replies."""
         replies: asyncio.Queue[Any] = asyncio.Queue(1)
+        room = asyncio.Semaphore(schema.MAX_BATCH_SIZE)
 
         async def answer_all() -> None:
             async with asyncio.TaskGroup() as group:
                 async for request in requests:
-                    group.create_task(_stream(self.models, request, replies.put))
+                    await room.acquire()  # Or refusals that nobody reads could pile up.
+                    group.create_task(_stream(self, request, grpc_context, replies.put)).add_done_callback(
+                        lambda _: room.release()
+                    )
 
         answering = asyncio.create_task(answer_all())
         waiting = None
@@ -101,9 +129,10 @@ class TritonService:
                 task.cancel()
 
 
-async def _stream(models: Mapping[str, Model], message: Any, send: Callable[[Any], Awaitable[None]]) -> None:
+async def _stream(service: TritonService, message: Any, context: Any, send: Callable[[Any], Awaitable[None]]) -> None:
     try:
-        model = TritonModel(models, message.model_name, message.model_version)
+        service._admit(message, context, message.model_name)
+        model = service._model(message.model_name, message.model_version, context)
         request = grpc_codec.read_infer(message)
         identity = message.id, model.name, model.settings.version
         # A client that asks for an empty last reply throws away the tensors of the one that is marked as final.
@@ -119,7 +148,7 @@ async def _stream(models: Mapping[str, Model], message: Any, send: Callable[[Any
         await send(grpc_codec.stream_reply(reply, final=True, error=str(error)))
 
 
-async def _not_offered(self: Any, request: Any) -> Any:
+async def _not_offered(self: Any, request: Any, context: Any) -> Any:
     raise ApiError(501, "not_offered", "nemoserve offers health, metadata, config and inference only. See /status.")
 
 

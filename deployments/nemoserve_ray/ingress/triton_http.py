@@ -8,15 +8,17 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from nemoserve.config import Limits
 from nemoserve.triton import http_codec, schema
+from nemoserve_ray.ingress.limits import read_body
 from nemoserve_ray.ingress.models import Model
-from nemoserve_ray.ingress.responses import ApiError
+from nemoserve_ray.ingress.responses import ApiError, request_id_of
 from nemoserve_ray.ingress.triton_models import FAILURES, TritonModel, status_of
 
 Handler = Callable[[Request, TritonModel], Awaitable[Response]]
 
 
-def triton_routes(models: Mapping[str, Model]) -> list[Route]:
+def triton_routes(models: Mapping[str, Model], limits: Limits) -> list[Route]:
     async def server(request: Request) -> Response:
         return JSONResponse(schema.server_metadata())
 
@@ -27,7 +29,8 @@ def triton_routes(models: Mapping[str, Model]) -> list[Route]:
     def of_a_model(suffix: str, method: str, handler: Handler) -> list[Route]:
         async def endpoint(request: Request) -> Response:
             path = request.path_params
-            return await handler(request, TritonModel(models, path["name"], path.get("version", "")))
+            model = TritonModel(models, path["name"], path.get("version", ""), limits, request_id_of(request))
+            return await handler(request, model)
 
         stems = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
         return [Route(stem + suffix, endpoint, methods=[method]) for stem in stems]
@@ -69,7 +72,9 @@ async def _config(request: Request, model: TritonModel) -> Response:
 
 
 async def _infer(request: Request, model: TritonModel) -> Response:
-    asked = http_codec.read_infer(await request.body(), request.headers.get(http_codec.JSON_LENGTH_HEADER))
+    asked = http_codec.read_infer(
+        await read_body(request, model.limits), request.headers.get(http_codec.JSON_LENGTH_HEADER)
+    )
     body, json_length = http_codec.infer_reply(
         asked, model.name, model.settings.version, await model.infer_whole(asked)
     )
@@ -79,13 +84,13 @@ async def _infer(request: Request, model: TritonModel) -> Response:
 
 
 async def _generate(request: Request, model: TritonModel) -> Response:
-    asked = http_codec.read_generate(await request.body())
+    asked = http_codec.read_generate(await read_body(request, model.limits))
     body = http_codec.generate_reply(asked, model.name, model.settings.version, await model.infer_whole(asked))
     return Response(body, media_type="application/json")
 
 
 async def _generate_stream(request: Request, model: TritonModel) -> Response:
-    asked = http_codec.read_generate(await request.body())
+    asked = http_codec.read_generate(await read_body(request, model.limits))
 
     async def events() -> AsyncIterator[bytes]:
         begun = False

@@ -7,21 +7,26 @@ from typing import Any
 
 import orjson
 
-from nemoserve.config import TritonSettings
+from nemoserve.config import Limits, TritonSettings
 from nemoserve.engine.calls import Call, Frame
 from nemoserve.engine.completions import progress
 from nemoserve.errors import ArgumentError, EngineError
 from nemoserve.triton.replies import output_tensors
 from nemoserve.triton.rows import read_rows
 from nemoserve.triton.tensors import InferRequest, Tensor
+from nemoserve_ray.ingress.limits import require_few_prompts
 from nemoserve_ray.ingress.models import Model, named_model
 from nemoserve_ray.ingress.relay import Relay
 from nemoserve_ray.ingress.responses import ApiError
 
 
 class TritonModel:
-    def __init__(self, models: Mapping[str, Model], name: str, version: str) -> None:
+    def __init__(
+        self, models: Mapping[str, Model], name: str, version: str, limits: Limits, request_id: str | None
+    ) -> None:
         self.name = name
+        self.limits = limits
+        self._request_id = request_id or uuid.uuid4().hex
         self._model, self._adapter = named_model(models, name)
         card = self._model.seen.card
         self.settings = TritonSettings(**card.triton if card else {})
@@ -37,17 +42,18 @@ class TritonModel:
 
     async def infer(self, request: InferRequest, *, streamed: bool) -> AsyncGenerator[tuple[list[Tensor], bool], None]:
         """The outputs so far, and whether they are the last."""
-        model, request_id = self._model, uuid.uuid4().hex
+        model = self._model
 
         def ask(path: str, body: dict[str, Any], adapter: str | None) -> AsyncGenerator[Frame, None]:
-            call = Call(path, orjson.dumps(body | {"model": model.name}), request_id)
-            return Relay(model, call).frames(adapter or self._adapter)
+            call = Call(path, orjson.dumps(body | {"model": model.name}), self._request_id)
+            return Relay(model, call, body, "triton").frames(adapter or self._adapter)
 
         with model.admit():
             async with model.waiting_for_replica():
                 await model.adapters.until_decided(None)
         assert model.seen.card is not None
         rows = read_rows(request, model.seen.card.lora_uids, model.adapters.views)
+        require_few_prompts(len(rows), self.limits)
         if self._adapter is not None and any(row.adapter not in (None, self._adapter) for row in rows):
             raise ArgumentError(f"{self.name} is an adapter already. Send lora_uids to {model.name}.")
         async with aclosing(progress(ask, rows, streamed=streamed)) as stream:

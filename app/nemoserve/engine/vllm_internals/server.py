@@ -23,11 +23,13 @@ from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.lora.request import LoRARequest
+from vllm.ray.lazy_utils import is_in_ray_actor
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.metrics.loggers import StatLoggerBase
+from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
 from nemoserve.engine.calls import INFERENCE_PATHS, Stats
 from nemoserve.engine.vllm_internals.generation import ResumableLLM, let_answers_end_with_the_context
@@ -48,6 +50,14 @@ class _LastStep(StatLoggerBase):
         pass
 
 
+class _RayMetrics(RayPrometheusStatLogger):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.gauge_lora_info = (
+            None  # Its labels list the adapters in a batch, so clients could make series without end.
+        )
+
+
 class StartedEngine:
     """The part of start-up that blocks. It needs no event loop, so a thread may do it."""
 
@@ -64,7 +74,7 @@ class StartedEngine:
         self._engine = ResumableLLM.from_vllm_config(
             engine_args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER),
             usage_context=UsageContext.OPENAI_API_SERVER,
-            stat_loggers=[lambda *_, **__: self._last_step],
+            stat_loggers=[lambda *_, **__: self._last_step, *([_RayMetrics] if is_in_ray_actor() else [])],
             enable_log_requests=engine_args.enable_log_requests,
             disable_log_stats=engine_args.disable_log_stats,
         )

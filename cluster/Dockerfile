@@ -1,0 +1,21 @@
+# docker build -f cluster/Dockerfile -t nemoserve:0.1.0 .
+# For CPU or Neuron, give BASE an image of the same vLLM release for that device.
+ARG BASE=vllm/vllm-openai:v0.32.0
+FROM ${BASE}
+
+USER root
+COPY pyproject.toml README.md /src/
+COPY app /src/app
+COPY deployments /src/deployments
+# With no `gpu` or `cpu` extra, the base keeps its own vLLM and torch.
+RUN python3 -m pip install --no-cache-dir '/src[s3]' && rm -r /src \
+    && python3 -c "from importlib.metadata import version; assert version('vllm').startswith('0.32.0'), version('vllm')" \
+    && (getent passwd 1000 || useradd --uid 1000 --no-create-home nemoserve) \
+    && install -d -o 1000 /home/nemoserve
+
+COPY examples /home/nemoserve/examples
+ENV HOME=/home/nemoserve
+WORKDIR /home/nemoserve
+USER 1000
+# KubeRay gives the command.
+ENTRYPOINT []

@@ -1,0 +1,46 @@
+"""What a manifest takes besides the serve config."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+from nemoserve.config import Device
+
+CHECKPOINTS, ADAPTERS, CACHE = map(PurePosixPath, ("/checkpoints", "/adapters", "/cache"))
+
+
+class Volume(NamedTuple):
+    claim: str
+    path: PurePosixPath
+    read_only: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str = "nemoserve"
+    namespace: str | None = None
+    image: str = field(default_factory=lambda: f"nemoserve:{version('nemoserve')}")
+    device: Device = "cuda"  # For `device: auto`, which would follow what is installed here.
+    service_account: str | None = None
+    keys_secret: str = "nemoserve-keys"
+    secrets: Sequence[str] = ()
+    node_selector: Mapping[str, str] = field(default_factory=dict)
+    tolerations: Sequence[Mapping[str, Any]] = ()
+    resources: Mapping[str, str] = field(default_factory=dict)  # Of each worker pod, over the defaults.
+    claims: Sequence[Volume] = ()
+    redis: str | None = None
+    in_place: bool = False
+
+    @property
+    def volumes(self) -> list[Volume]:
+        defaults = (
+            Volume("nemoserve-checkpoints", CHECKPOINTS, read_only=True),
+            Volume("nemoserve-adapters", ADAPTERS),
+            Volume("nemoserve-cache", CACHE),
+        )
+        return list({volume.path: volume for volume in (*defaults, *self.claims)}.values())
+
+    def mounts(self, path: str) -> bool:
+        return any(PurePosixPath(path).is_relative_to(volume.path) for volume in self.volumes)
