@@ -6,13 +6,16 @@ EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRA)
 NEMO_CLIENTS := .venv/nemo-clients
+TOOLS := .venv/tools
 FETCH := $(BIN)/python -c 'import sys, nemoserve.checkpoint.locations as l; l.locate(sys.argv[1], accept_hugging_face=True)'
+# Ray and vLLM would listen on the machine's outer address, which only a cluster of several machines needs.
+LOOPBACK := $(if $(filter-out local,$(RAY_ADDRESS)),,RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo)
 
-export PATH := $(CURDIR)/$(BIN):$(PATH)
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/$(TOOLS)/bin
 export RAY_USAGE_STATS_ENABLED := 0
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: install run lint test test-all test-model retrieval-models bench-adapters bench-batch bench-convert constraints
+.PHONY: install run lint test test-all test-model retrieval-models tools bench bench-convert constraints
 
 install: $(INSTALLED)
 
@@ -29,7 +32,7 @@ $(INSTALLED): pyproject.toml constraints/$(EXTRA).txt
 
 run: install
 	@$(BIN)/nemoserve check $(CONFIG)
-	@exec $(BIN)/serve run $(CONFIG)
+	@exec env $(LOOPBACK) $(BIN)/serve run $(CONFIG)
 
 lint: install
 	$(BIN)/ruff check
@@ -51,6 +54,12 @@ retrieval-models: install
 	$(FETCH) sentence-transformers/all-MiniLM-L6-v2
 	$(FETCH) cross-encoder/ms-marco-MiniLM-L6-v2
 
+tools: $(TOOLS)/bin/promtool
+
+$(TOOLS)/bin/promtool: | install
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(TOOLS) --channel conda-forge \
+		etcd kubernetes-client kubernetes-server kustomize prometheus
+
 # NeMo's own clients, in an environment of their own because PyTriton wants NumPy 1.
 $(NEMO_CLIENTS)/installed: | install
 	$(BIN)/python -m uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
@@ -58,11 +67,11 @@ $(NEMO_CLIENTS)/installed: | install
 	$(BIN)/python -m uv pip install --quiet --python $(@D)/bin/python --no-deps nemo-toolkit==2.4.0 nemo-export-deploy==0.4.0
 	touch $@
 
-bench-adapters: install
-	scripts/isolated $(BIN)/python -m benchmarks.adapters $(ARGS)
+bench: test-model
+	scripts/isolated $(BIN)/python -m benchmarks.serving $(ARGS)
 
-bench-batch: test-model retrieval-models
-	scripts/isolated $(BIN)/python -m benchmarks.batch $(ARGS)
+bench-adapters bench-batch bench-cold-start bench-ingress bench-routing bench-soak: test-model retrieval-models
+	scripts/isolated $(BIN)/python -m benchmarks.$(subst -,_,$(@:bench-%=%)) $(ARGS)
 
 bench-convert: install
 	$(BIN)/python -m benchmarks.conversion $(ARGS)

@@ -59,6 +59,11 @@ def call_apart(handle: Any, *arguments: Any) -> Any:
     return context.run(handle.remote, *arguments)
 
 
+def forget_requests_by_key(router: Any) -> None:
+    """A router files each request that has a key, body and all, and only Serve's own multiplexing takes it out."""
+    router._pending_requests_by_model_id.clear()
+
+
 async def hang_up_when_dead(replica: Any) -> None:
     """Cancel the calls to a replica that has left its router, once Ray says that it is dead.
 

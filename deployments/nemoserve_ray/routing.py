@@ -29,5 +29,6 @@ class AffinityRouter(RequestRouter):
         key = ""
         if pending_request is not None:
             key = pending_request.metadata.multiplexed_model_id
+            ray_internals.forget_requests_by_key(self)
             pending_request.routing_context.should_backoff = True  # Else Serve spins while every replica is full.
         return [[replicas[name]] for name in rank_replicas(key, loads)]

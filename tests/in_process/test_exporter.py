@@ -33,7 +33,8 @@ print("answers", json.dumps(exporter.forward(json.loads(sys.argv[4]), max_output
 """
 PYTRITON_SCRIPT = """
 import json, site, sys
-site.addsitedir(sys.argv[5])
+site.PREFIXES.append(sys.argv[5])  # PyTriton finds its libraries only in a folder that `site` lists.
+site.addsitedir(site.getsitepackages()[-1])
 from nemoserve import vLLMExporter
 exporter = vLLMExporter()
 exporter.export(sys.argv[1], sys.argv[2], "llama", dtype="float32")
@@ -217,5 +218,4 @@ def test_weights_stream_into_parallel_workers(tmp_path):
 
 @pytest.mark.slow
 def test_nemos_own_server_takes_the_exporter(tmp_path):
-    (packages,) = NEMO_CLIENTS.glob("lib/*/site-packages")
-    run_script(tmp_path, PYTRITON_SCRIPT, ZARR, {"http_port": free_port(), "grpc_port": free_port()}, packages)
+    run_script(tmp_path, PYTRITON_SCRIPT, ZARR, {"http_port": free_port(), "grpc_port": free_port()}, NEMO_CLIENTS)

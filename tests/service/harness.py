@@ -88,15 +88,16 @@ def _call_replica(address, model, method, *arguments):
 
 
 class Endpoint:
-    def __init__(self):
+    def __init__(self, key="none"):
         # Serve's handles outlive `ray.shutdown` and would start Ray again, so they get a process of their own.
         self._insider = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         # A new connection each time: HAProxy closes idle ones when it reloads, which it does on every deploy.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S, limits=limits, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE_S)
+        headers = {"Authorization": f"Bearer {key}"}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE_S, limits=limits, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE_S)
 
     def behind_ingress(self, model, method, *arguments):
         return self._insider.submit(_call_replica, self.ray_address, model, method, *arguments).result()
@@ -143,14 +144,14 @@ class Endpoint:
 class Terminal(Endpoint):
     """A command that serves until Ctrl-C, as a user would run it."""
 
-    def start(self, command, folder, **environment):
+    def start(self, command, folder, cwd=ROOT, **environment):
         self._log = folder / "terminal.log"
         as_a_user = {name: value for name, value in os.environ.items() if name != "RAY_AUTH_MODE"}
         environment = as_a_user | {"RAY_ADDRESS": "local", "NEMOSERVE_CACHE_DIR": str(folder / "cache")} | environment
         with open(self._log, "wb") as log:
             self.process = psutil.Popen(
                 command,
-                cwd=ROOT,
+                cwd=cwd,
                 env=environment,
                 stdout=log,
                 stderr=log,
@@ -166,6 +167,11 @@ class Terminal(Endpoint):
     def ray_address(self):
         (gcs,) = (process for process in self.process.children(recursive=True) if process.name() == "gcs_server")
         return f"127.0.0.1:{next(each.laddr.port for each in gcs.net_connections() if each.status == 'LISTEN')}"
+
+    @property
+    def log_folder(self):
+        (raylet,) = (process for process in self.process.children(recursive=True) if process.name() == "raylet")
+        return Path(next(word for word in raylet.cmdline() if word.startswith("--log_dir=")).partition("=")[2])
 
     def wait_for_text(self, text):
         wait_for(lambda: text in self.printed or not alive(self.process), lambda: self.printed)

@@ -103,6 +103,20 @@ def test_the_base_and_both_adapters_answer_at_once_each_in_its_own_way(service):
     assert answers == [(name, chat["input_ids"], chat["answer"]) for name, chat in asked]
 
 
+def test_a_busy_replica_which_may_merge_events_loses_no_token(service):
+    request = {"prompt": ATLAS.expected["prompts"][0]["input_ids"], "max_tokens": 150, "ignore_eos": True}
+
+    def streamed(_):
+        with service.stream("atlas", **request, stream_options={"include_usage": True}) as received:
+            return list(received)
+
+    with ThreadPoolExecutor(24) as pool:
+        streams = list(pool.map(streamed, range(24)))
+    assert {each[-2]["usage"]["completion_tokens"] for each in streams} == {150}
+    assert all(text_of(each).startswith(ATLAS.expected["prompts"][0]["greedy_text"]) for each in streams)
+    assert {each[-3]["choices"][0]["finish_reason"] for each in streams} == {"length"}
+
+
 def test_a_clients_own_stop_joins_the_models(service):
     def answer(stop):
         return service.openai.chat.completions.create(model="atlas", messages=FRANCE, temperature=0, stop=stop).choices[

@@ -206,6 +206,26 @@ def test_large_bodies_pass_both_ways(cluster):
     assert response.json()["choices"][0]["text"] == counted(800_000)
 
 
+def test_the_ingress_scales_out_with_load_and_in_again(cluster, tmp_path):
+    def ingresses():
+        return len(cluster.processes("ray::ServeReplica:nemoserve"))
+
+    scaling = {"max_replicas": 2, "target_ongoing_requests": 2, **QUICK}
+    cluster.deploy(builder=FAKE, ingress={"args": {"autoscaling": scaling}}, busy={})
+    cluster.wait_for_replicas("busy", 1)
+    wait_for(lambda: ingresses() == 1)
+    with ThreadPoolExecutor(8) as pool:
+        held = [pool.submit(answer, cluster, "busy", user=str(tmp_path / "gate")) for _ in range(8)]
+        try:
+            cluster.wait_until("busy", lambda model: model["in_flight"] > 0)
+            wait_for(lambda: ingresses() == 2 and cluster.models()["busy"]["in_flight"] == 0)  # The new one answers.
+        finally:
+            (tmp_path / "gate").touch()
+        assert [each.result() for each in held] == [counted(4)] * 8
+    wait_for(lambda: ingresses() == 1)
+    assert answer(cluster, "busy") == counted(4)
+
+
 def test_a_request_that_kills_replicas_is_given_up(cluster):
     cluster.deploy(builder=FAKE, trio={"autoscaling": {"min_replicas": 3}})
     cluster.wait_for_replicas("trio", 3)

@@ -142,6 +142,18 @@ async def test_the_first_text_and_the_end_never_wait_and_leaving_aborts(tmp_path
     assert backend.generating == 0
 
 
+async def test_a_client_that_stops_reading_stops_the_handler_and_loses_nothing():
+    backend, model = running_model()
+    async with aclosing(model.answer(Call("/v1/completions", b'{"stream": true, "max_tokens": 9999}', "id"))) as frames:
+        received = [await anext(frames)]
+        for _ in range(100):  # The counting engine waits for nothing else.
+            await asyncio.sleep(0)
+        assert backend.generating == 1
+        received += [frame async for frame in frames]
+    assert max(len(frame.body) for frame in received) < exchange.MAX_HELD_BYTES + 1000
+    assert text_of(events(b"".join(frame.body for frame in received).decode().splitlines())) == counted(9999)
+
+
 async def test_a_held_request_is_served_once_the_model_is_deployed_or_told_why_not():
     for outcome, status in ((RUNNING, 200), (Observation(build_error="the file is truncated"), 503)):
         model, client = service(running_model()[1].answer, Observation())

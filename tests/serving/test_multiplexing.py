@@ -1,7 +1,6 @@
-"""A replica's pool of adapters, the routing to it, and the feed that keeps every ingress in step."""
+"""A replica's pool of adapters, and the feed that keeps every ingress in step."""
 
 import asyncio
-from collections import Counter
 from contextlib import AsyncExitStack
 
 import pytest
@@ -10,7 +9,6 @@ from nemoserve.conversion.adapters.views import AdapterView, State
 from nemoserve.engine.adapter_pool import IDLE_S, PATIENCE_S, AdapterPool
 from nemoserve_ray import adapter_feed
 from nemoserve_ray.adapter_feed import AdapterFeed
-from nemoserve_ray.affinity import rank_replicas
 
 
 class Engine:
@@ -87,30 +85,6 @@ async def test_a_client_that_leaves_at_any_moment_keeps_no_slot(turns):
     await engine.use("c")
     await until_quiet()
     assert engine.loaded == {"c"}
-
-
-def homes(replicas):
-    return {key: rank_replicas(key, dict.fromkeys(replicas, 3))[0] for key in map(str, range(1000))}
-
-
-def test_adapters_spread_evenly_and_few_move_when_a_replica_comes():
-    three, four = homes("abc"), homes("dcba")
-    assert all(280 < count < 390 for count in Counter(three.values()).values())
-    assert {four[key] for key in three if three[key] != four[key]} == {"d"}
-
-
-def test_a_busy_adapter_spreads_over_as_many_replicas_as_it_needs():
-    loads = dict.fromkeys("abcd", 0)
-    used = []
-    for _ in range(200):
-        loads[rank_replicas("hot", loads)[0]] += 1
-        used.append(sum(map(bool, loads.values())))
-    assert (used[2], used[-1]) == (1, 4)
-    assert max(loads.values()) <= 1.25 * 50 + 3
-
-
-def test_the_base_goes_to_the_least_busy():
-    assert rank_replicas("", {"a": 4, "b": 1, "c": 2}) == ["b", "c", "a"]
 
 
 async def test_a_change_counts_as_served_only_once_every_ingress_has_it(monkeypatch):

@@ -14,9 +14,11 @@ from nemoserve.cli.common import conversion_flags
 from nemoserve.config import IngressArgs, parse
 from nemoserve.errors import ConfigError
 from nemoserve_ray.ingress.access import warnings_at_start
+from nemoserve_ray.ray_internals import local_cluster_is_running
 from nemoserve_ray.serve_config import single_model_config
 
 _GENERIC_NAMES = re.compile(r"model|checkpoints?|(model_)?weights|iter_\d+|", re.IGNORECASE)
+_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _ENGINE_FLAGS = ("device", "tensor_parallel_size", "pipeline_parallel_size", "max_model_len", "cpus_per_worker")
 
 
@@ -34,12 +36,13 @@ def run(arguments: Namespace) -> None:
 
 def become_server(config: dict[str, Any]) -> None:
     check_config(config, address=None)
-    if not os.environ.get("RAY_ADDRESS", "").removesuffix("local"):  # The ingress will have this environment.
+    environment = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1", **os.environ}
+    if (address := os.environ.get("RAY_ADDRESS")) == "local" or not (address or local_cluster_is_running()):
+        environment = _ON_LOOPBACK | environment  # It starts Ray, and the ingress will have this environment.
         warnings_at_start(parse(IngressArgs, config["applications"][0]["args"]), config["http_options"]["host"])
     # A file in memory, so that nothing is left to remove however the server ends.
     descriptor = os.memfd_create("serve_config.yaml", 0)
     os.write(descriptor, yaml.safe_dump(config).encode())
-    environment = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1", **os.environ}
     sys.stdout.flush()
     command = ["-c", "from ray.serve.scripts import cli; cli()", "run", f"/proc/self/fd/{descriptor}"]
     os.execve(sys.executable, [sys.executable, *command], environment)

@@ -14,7 +14,8 @@ from starlette.types import ASGIApp, Message
 from nemoserve.engine.calls import Call, Frame, Head
 from nemoserve.errors import ReplicaLostError
 
-JOIN_INTERVAL_S = 0.05
+JOIN_INTERVAL_S, _LONGEST_JOIN_INTERVAL_S = 0.05, 0.25
+_FRAMES_A_SECOND = 1000  # From one replica. An ingress core relays about five times as many.
 MAX_HELD_BYTES = 32 * 2**10  # Beyond this the handler waits for a slow client, and vLLM merges what comes meanwhile.
 CREATED = re.compile(rb'"created":\d+')
 
@@ -39,6 +40,10 @@ class Generation:
 
 current_generation: ContextVar[Generation | None] = ContextVar("current_generation", default=None)
 _running: set[asyncio.Task[None]] = set()  # The event loop holds tasks weakly, and one outlives a client that left.
+
+
+def join_interval_s() -> float:
+    return max(JOIN_INTERVAL_S, min(len(_running) / _FRAMES_A_SECOND, _LONGEST_JOIN_INTERVAL_S))
 
 
 class Exchange:
@@ -101,7 +106,7 @@ class Exchange:
             self._timer.cancel()
             self._timer = None
         if generation.has_text:
-            self._next_frame_at = self._loop.time() + JOIN_INTERVAL_S
+            self._next_frame_at = self._loop.time() + join_interval_s()
         return frame
 
     async def _run(self, app: ASGIApp) -> None:

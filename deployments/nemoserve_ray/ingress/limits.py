@@ -7,6 +7,7 @@ from starlette.requests import Request
 from nemoserve.config import Limits
 from nemoserve_ray.ingress.responses import ApiError
 
+_BYTES_A_CONTAINER = 32
 _PROMPT_KEYS = ("prompt", "input", "messages", "documents", "queries", "items", "text_1", "text_2", "data_1", "data_2")
 
 
@@ -16,7 +17,14 @@ async def read_body(request: Request, limits: Limits) -> bytes:
     async for piece in request.stream():
         require_size(size := size + len(piece), limits)
         pieces.append(piece)
-    return b"".join(pieces)
+    body, most = b"".join(pieces), limits.max_body_bytes // _BYTES_A_CONTAINER
+    if _containers(body) > most:  # An empty list is two bytes of JSON, and thirty times that once parsed.
+        raise _beyond("The request has over", most, "opening brackets", "max_body_bytes", 413)
+    return body
+
+
+def _containers(body: bytes) -> int:
+    return body.count(b"[") + body.count(b"{")
 
 
 def require_size(size: int, limits: Limits) -> None:
@@ -25,7 +33,7 @@ def require_size(size: int, limits: Limits) -> None:
 
 
 def require_shallow(body: bytes, document: Any, limits: Limits) -> None:
-    if body.count(b"[") + body.count(b"{") <= limits.max_json_depth:
+    if _containers(body) <= limits.max_json_depth:
         return
     level = [document]
     for _ in range(limits.max_json_depth):

@@ -19,7 +19,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
 from nemoserve.engine.bans import banned_tokens
-from nemoserve.engine.exchange import JOIN_INTERVAL_S, Generation, current_generation
+from nemoserve.engine.exchange import Generation, current_generation, join_interval_s
 from nemoserve.sampling import ADD_BOS, FIT_CONTEXT, NO_REPEAT_NGRAM_SIZE
 
 Outputs = AsyncGenerator[Any, None]
@@ -65,7 +65,7 @@ class ResumableLLM(AsyncLLM):
                 next_is_late, last = now + (now - last) >= due, now
                 busy = self.output_processor.get_num_unfinished_requests() >= _BUSY_REQUESTS
                 if held.finished or next_is_late or not (busy and generation.has_text):
-                    output, held, due = held, None, now + JOIN_INTERVAL_S
+                    output, held, due = held, None, now + join_interval_s()
                     yield output
 
     def _bos_id(self) -> int:

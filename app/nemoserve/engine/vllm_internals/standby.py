@@ -90,5 +90,5 @@ def _stand_by(orders: Any, worker_module: str | None) -> None:
         import_module(worker_module)
     with orders:
         environment, target, kwargs = orders.recv()
-    os.environ.update(environment)
+    os.environ.update(environment.items() - os.environ.items())  # With all set anew, it could not set its title.
     target(**kwargs)

@@ -1,0 +1,55 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
+
+from tests.programs import program, require
+from tests.service.harness import free_port, wait_for
+
+
+@pytest.fixture(scope="session")
+def kubectl(tmp_path_factory):
+    """Runs kubectl against a real API server that holds KubeRay's CRDs. No node joins it, so no pod runs."""
+    crds = Path(require(os.environ.get("KUBERAY_CRDS"), "KUBERAY_CRDS, a folder of KubeRay's CRDs"))
+    folder, port = tmp_path_factory.mktemp("kubernetes"), free_port()
+    store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    key = rsa.generate_private_key(65537, 2048).private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
+    )
+    (folder / "key").write_bytes(key)
+    (folder / "tokens").write_text("token,admin,1,system:masters\n")
+    commands = {
+        program("etcd"): f"""--data-dir=etcd --unsafe-no-fsync --listen-client-urls={store}
+            --advertise-client-urls={store} --listen-peer-urls={peers}""",
+        program("kube-apiserver"): f"""--etcd-servers={store} --cert-dir=certs --secure-port={port}
+            --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --endpoint-reconciler-type=none
+            --token-auth-file=tokens --service-account-key-file=key --service-account-signing-key-file=key
+            --service-account-issuer=test --service-cluster-ip-range=10.0.0.0/24
+            --disable-admission-plugins=ServiceAccount""",
+    }
+    client = [program("kubectl"), f"--server=https://127.0.0.1:{port}", "--token=token", "--insecure-skip-tls-verify"]
+    client += ["--kubeconfig=/dev/null", f"--cache-dir={folder}/cache"]
+
+    def run(*words, given=None):
+        return subprocess.run([*client, *words], input=given, capture_output=True, text=True)
+
+    with open(folder / "log", "wb") as log:
+        servers = [
+            subprocess.Popen([name, *flags.split()], cwd=folder, stdout=log, stderr=log)
+            for name, flags in commands.items()
+        ]
+    try:
+        wait_for(lambda: run("get", "namespace", "default").returncode == 0, (folder / "log").read_text, 120)
+        for words in (
+            ["create", "-f", crds],
+            ["wait", "--for=condition=established", "--timeout=120s", "crd", "--all"],
+        ):
+            wait_for(lambda words=words: run(*words).returncode == 0, lambda words=words: run(*words).stderr, 120)
+        yield run
+    finally:
+        for server in servers:
+            server.kill()
+            server.wait()

@@ -1,0 +1,94 @@
+"""Routing by adapter and prefix, against replicas that are nothing but a load and a cache."""
+
+import random
+import weakref
+from collections import Counter
+from types import SimpleNamespace
+
+from ray.serve._private.common import DeploymentHandleSource, DeploymentID, ReplicaID, RequestMetadata
+from ray.serve.request_router import PendingRequest
+
+from nemoserve_ray.affinity import WEAK, Affinity, prefixes_of, rank_replicas
+from nemoserve_ray.routing import AffinityRouter
+
+REPLICAS = "abcd"
+
+
+def chat(system, *turns):
+    roles = ("user", "assistant")
+    messages = [{"role": roles[index % 2], "content": text} for index, text in enumerate(turns)]
+    return {"messages": [{"role": "system", "content": system}, *messages]}
+
+
+def route(ingress, body, loads=None, adapter=None):
+    key = ingress.key_for(adapter, prefixes_of(body), len(REPLICAS))
+    return rank_replicas(key, loads or dict.fromkeys(REPLICAS, 5))[0]
+
+
+def homes(replicas):
+    return {key: rank_replicas(key, dict.fromkeys(replicas, 3))[0] for key in map(str, range(1000))}
+
+
+def test_keys_spread_evenly_and_few_move_when_a_replica_comes():
+    three, four = homes("abc"), homes("dcba")
+    assert all(280 < count < 390 for count in Counter(three.values()).values())
+    assert {four[key] for key in three if three[key] != four[key]} == {"d"}
+
+
+def test_a_busy_key_spreads_over_as_many_replicas_as_it_needs():
+    loads = dict.fromkeys(REPLICAS, 0)
+    used = []
+    for _ in range(200):
+        loads[rank_replicas("hot", loads)[0]] += 1
+        used.append(sum(map(bool, loads.values())))
+    assert (used[2], used[-1]) == (1, 4)
+    assert max(loads.values()) <= 1.25 * 50 + 3
+
+
+def test_with_nothing_cached_the_least_busy_comes_first():
+    loads, ingress = {"a": 4, "b": 1, "c": 2, "d": 3}, Affinity()
+    assert rank_replicas("", loads) == ["b", "c", "d", "a"]
+    bodies = [{"prompt": "short"}, *({"prompt": f"{index} " * 600} for index in range(50)), {"messages": 7}, {}]
+    assert {route(ingress, body, loads) for body in bodies} == {"b"}
+
+
+def test_a_conversation_stays_on_one_replica_whichever_ingress_it_meets():
+    chance, ingresses, system = random.Random(0), [Affinity() for _ in range(3)], "Be brief. " * 100
+    for index in range(60):  # Every conversation has this system prompt, so it says nothing about where to go.
+        route(ingresses[index % 3], chat(system, "warm"))
+    visited = {index: set() for index in range(40)}
+    for turn in range(1, 5):
+        for index in visited:
+            visited[index].add(route(chance.choice(ingresses), chat(system, f"topic {index}", *["and?"] * 2 * turn)))
+    assert all(len(replicas) == 1 for replicas in visited.values())
+    assert set.union(*visited.values()) == set(REPLICAS)
+
+
+def test_requests_that_share_a_rare_system_prompt_meet():
+    ingress, loads = Affinity(), {"a": 5, "b": 6, "c": 4, "d": 5}
+    rounds = [[route(ingress, chat(f"{tenant} " * 400, f"{n}?"), loads) for tenant in range(20)] for n in range(4)]
+    assert rounds[1] == rounds[2] == rounds[3]
+    assert set(rounds[1]) == set(REPLICAS)
+
+
+def test_one_very_hot_prefix_goes_by_load():
+    ingress, body = Affinity(), {"prompt": "x" * 600}
+    assert [ingress.key_for(None, prefixes_of(body), 4) for _ in range(20)][-1].startswith(WEAK)
+    assert route(ingress, body, {"a": 4, "b": 4, "c": 3, "d": 4}) == "c"
+
+
+def test_a_rare_adapter_outweighs_the_prefix_and_a_common_one_does_not():
+    ingress = Affinity()
+    went = [route(ingress, chat("", f"topic {index}", "a", "b"), adapter="version") for index in range(60)]
+    assert (len(set(went[:8])), set(went[8:])) == (1, set(REPLICAS))
+
+
+async def test_the_router_keeps_no_request_that_it_has_routed():
+    router = AffinityRouter(DeploymentID("Replica", "m"), DeploymentHandleSource.REPLICA)
+    request = PendingRequest([], {}, RequestMetadata("id", "id", multiplexed_model_id="key"))
+    router._add_pending_request_to_indices(request)
+    await router.choose_replicas([SimpleNamespace(replica_id=ReplicaID("a", DeploymentID("Replica", "m")))], request)
+    router._remove_pending_request_from_indices(request)
+    remains = weakref.ref(request)
+    del request
+    assert remains() is None

@@ -1,0 +1,121 @@
+"""Keys and limits, over the counting engine with no Ray."""
+
+import json
+
+import httpx
+import pytest
+from starlette.routing import Mount
+
+from nemoserve.config import IngressArgs, Limits
+from nemoserve.errors import ConfigError
+from nemoserve_ray.ingress.access import Access, warnings_at_start
+from nemoserve_ray.ingress.routes import http_app
+from nemoserve_ray.serve_config import models_of, single_model_config
+from tests.serving.test_ingress import running_model, service
+
+LIMITS = Limits(max_body_bytes=10_000, max_json_depth=5, max_prompts=6, max_n=3)
+PROBES = {"/health", "/ready", "/v2/health/live", "/v2/health/ready"}
+
+
+@pytest.fixture
+def keys(monkeypatch):
+    monkeypatch.setenv("NEMOSERVE_API_KEYS", " first, second ,")
+    monkeypatch.setenv("NEMOSERVE_ADMIN_KEYS", "admin")
+
+
+def guarded(open_models=()):
+    models = {name: service(running_model()[1].answer)[0] for name in ("m", "other")}
+    app = http_app(models, Access(open_models), LIMITS)
+    return app, httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://ingress")
+
+
+def every_route(routes, prefix=""):
+    for route in routes:
+        if isinstance(route, Mount):
+            yield from every_route(route.routes, prefix + route.path)
+        else:
+            path = route.path_format.format(**dict.fromkeys(route.param_convertors, "m"))
+            yield from ((method, prefix + path) for method in route.methods)
+
+
+@pytest.mark.parametrize("authorization", ["", "Bearer", "Bearer ", "Bearer firs", "Bearer first,second", "first"])
+async def test_only_the_probes_answer_without_a_key(keys, authorization):
+    app, client = guarded()
+    asked = [*every_route(app.routes), ("GET", "/no-such-route")]
+    responses = [await client.request(*each, headers={"Authorization": authorization}) for each in asked]
+    assert {response.url.path for response in responses if response.status_code != 401} == PROBES
+    assert len(asked) > 40
+
+
+@pytest.mark.parametrize(
+    ("key", "inference", "adapters"),
+    [("Bearer first", 200, 401), ("bearer  second", 200, 401), ("Bearer admin", 401, 409)],
+)
+async def test_admin_keys_are_separate(keys, key, inference, adapters):
+    client, headers = guarded()[1], {"Authorization": key}
+    assert (await client.post("/v1/completions", json={"model": "m"}, headers=headers)).status_code == inference
+    assert (await client.delete("/v1/models/m/adapters/a", headers=headers)).status_code == adapters
+
+
+async def test_anonymous_triton_models_opens_those_routes_and_no_other(keys):
+    client = guarded(["m"])[1]
+    paths = ("/v2/models/m/config", "/v2/models/other/config", "/v2/models/mm/config", "/v1/models/m", "/status")
+    assert [(await client.get(path)).status_code for path in paths] == [200, 401, 401, 401, 401]
+    assert "Triton's routes of m take no key" in warnings_at_start(IngressArgs(anonymous_triton_models=["m"]), "::")[0]
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "llm.example"])
+def test_beyond_loopback_it_needs_a_key_or_leave_to_go_without(host, monkeypatch):
+    monkeypatch.setenv("NEMOSERVE_API_KEYS", " , ")
+    with pytest.raises(ConfigError, match="allow_anonymous"):
+        warnings_at_start(IngressArgs(), host)
+    assert "anyone who reaches" in warnings_at_start(IngressArgs(allow_anonymous=True), host)[0]
+    assert [warnings_at_start(IngressArgs(), each) for each in ("127.0.0.1", "::1", "localhost")] == [[]] * 3
+
+
+def test_a_key_in_the_config_is_refused_and_not_repeated():
+    config = single_model_config("m", {"checkpoint": "x"}, "127.0.0.1", 8000)
+    config["applications"][0]["runtime_env"] = {"env_vars": {"NEMOSERVE_API_KEYS": "a-secret"}}
+    with pytest.raises(ConfigError, match="keys do not belong") as refusal:
+        models_of(config)
+    assert "a-secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("within", "beyond", "limit"),
+    [
+        ({"prompt": "x" * 9_900}, {"prompt": "x" * 10_000}, "max_body_bytes"),
+        ({"prompt": [[]]}, {"x": [[]] * 2000}, "max_body_bytes"),
+        ({"x": [[[{"a": "[[[[[["}]]]}, {"x": [[[{"a": []}]]]}, "max_json_depth"),
+        ({"prompt": ["a"] * 6}, {"prompt": ["a"] * 7}, "max_prompts"),
+        ({"prompt": [1] * 99}, {"prompt": [[1]] * 7}, "max_prompts"),
+        ({"prompt": ["a"] * 3, "n": 2}, {"prompt": ["a"] * 3, "n": 3}, "max_prompts"),
+        ({"messages": [{}] * 99}, {"documents": ["a"] * 7}, "max_prompts"),
+        ({"n": 3}, {"n": "4"}, "max_n"),
+    ],
+)
+async def test_limits(within, beyond, limit):
+    client = guarded()[1]
+    assert (await client.post("/v1/completions", json={"model": "m"} | within)).status_code == 200
+    refusal = await client.post("/v1/completions", json={"model": "m"} | beyond)
+    assert (refusal.status_code in (400, 413), f"limits.{limit}" in refusal.text) == (True, True)
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v2/models/m/infer", "/v2/models/m/generate"])
+async def test_a_body_with_no_length_is_not_read_past_the_limit(path):
+    sent = 0
+
+    async def endless():
+        nonlocal sent
+        while sent := sent + 1:
+            yield b" " * 1000
+
+    assert ((await guarded()[1].post(path, content=endless())).status_code, sent) == (413, 11)
+
+
+@pytest.mark.parametrize("path", ["/v2/models/m/infer", "/v2/models/m/generate"])
+async def test_tritons_routes_have_the_same_limits(path):
+    prompts = {"name": "prompts", "datatype": "BYTES", "shape": [7, 1], "data": ["a"] * 7}
+    many = {"inputs": [prompts]} if path.endswith("infer") else {"prompts": ["a"] * 7}
+    for body, limit in ((json.dumps(many), "max_prompts"), (json.dumps({"inputs": [[]] * 2000}), "max_body_bytes")):
+        assert f"limits.{limit}" in (await guarded()[1].post(path, content=body)).json()["error"]
