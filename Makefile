@@ -54,11 +54,11 @@ retrieval-models: install
 	$(FETCH) sentence-transformers/all-MiniLM-L6-v2
 	$(FETCH) cross-encoder/ms-marco-MiniLM-L6-v2
 
-tools: $(TOOLS)/bin/promtool
+tools: $(TOOLS)/bin/kustomize
 
-$(TOOLS)/bin/promtool: | install
+$(TOOLS)/bin/kustomize: | install
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(TOOLS) --channel conda-forge \
-		etcd kubernetes-client kubernetes-server kustomize prometheus
+		etcd kubernetes-client kubernetes-server kustomize
 
 # NeMo's own clients, in an environment of their own because PyTriton wants NumPy 1.
 $(NEMO_CLIENTS)/installed: | install

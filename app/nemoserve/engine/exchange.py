@@ -14,8 +14,7 @@ from starlette.types import ASGIApp, Message
 from nemoserve.engine.calls import Call, Frame, Head
 from nemoserve.errors import ReplicaLostError
 
-JOIN_INTERVAL_S, _LONGEST_JOIN_INTERVAL_S = 0.05, 0.25
-_FRAMES_A_SECOND = 1000  # From one replica. An ingress core relays about five times as many.
+JOIN_INTERVAL_S = 0.05
 MAX_HELD_BYTES = 32 * 2**10  # Beyond this the handler waits for a slow client, and vLLM merges what comes meanwhile.
 CREATED = re.compile(rb'"created":\d+')
 
@@ -43,7 +42,8 @@ _running: set[asyncio.Task[None]] = set()  # The event loop holds tasks weakly, 
 
 
 def join_interval_s() -> float:
-    return max(JOIN_INTERVAL_S, min(len(_running) / _FRAMES_A_SECOND, _LONGEST_JOIN_INTERVAL_S))
+    """Longer with many streams, whose frames would otherwise take all of this process and of an ingress."""
+    return JOIN_INTERVAL_S * (1 if len(_running) < 32 else 2 if len(_running) < 256 else 5)
 
 
 class Exchange:

@@ -44,6 +44,8 @@ class Ingress(TritonService):
             rank = serve.get_replica_context().rank
             if rank is None or rank.rank == 0:
                 announcer.announce(self._cluster.models, self._cluster.url)
+            for handler in logger.handlers:  # Serve's fast path holds back 1,000 records, and drops them at exit.
+                handler.flush()
             await asyncio.sleep(REFRESH_INTERVAL_S)
             try:
                 await self._cluster.refresh()

@@ -6,7 +6,6 @@ which restores text held back for a stop string or in the middle of a character.
 """
 
 import math
-import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from types import SimpleNamespace
@@ -19,12 +18,12 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
 from nemoserve.engine.bans import banned_tokens
-from nemoserve.engine.exchange import Generation, current_generation, join_interval_s
+from nemoserve.engine.exchange import Generation, current_generation
+from nemoserve.engine.vllm_internals.merging import merge_when_busy
 from nemoserve.sampling import ADD_BOS, FIT_CONTEXT, NO_REPEAT_NGRAM_SIZE
 
 Outputs = AsyncGenerator[Any, None]
 
-_BUSY_REQUESTS = 8
 _MAX_BANNED = 1024  # With a longer `logit_bias`, vLLM's GPU worker raises and the engine ends.
 
 
@@ -48,25 +47,13 @@ class ResumableLLM(AsyncLLM):
             outputs = self._as_one_answer(tokens, prompt, params, request_id, [])
         else:
             outputs = super().generate(prompt, params, request_id, **options)
-        streamed = params.output_kind == RequestOutputKind.DELTA
-        if streamed and not generation.not_resumable:  # Plain text, which no parser reads token by token.
-            outputs = self._merged_when_busy(outputs, generation)
-        return self._report(outputs, generation, streamed)
+        return self._report(outputs, generation, params.output_kind == RequestOutputKind.DELTA)
 
-    async def _merged_when_busy(self, outputs: Outputs, generation: Generation) -> Outputs:
-        """An event costs more than a small model's token, and those of one frame reach the client together anyway."""
-        held, due, last = None, 0.0, 0.0
-        async with aclosing(outputs):
-            async for output in outputs:
-                self.steps += 1
-                if held is not None:
-                    held.add(output, aggregate=True)
-                held, now = held or output, time.monotonic()
-                next_is_late, last = now + (now - last) >= due, now
-                busy = self.output_processor.get_num_unfinished_requests() >= _BUSY_REQUESTS
-                if held.finished or next_is_late or not (busy and generation.has_text):
-                    output, held, due = held, None, now + join_interval_s()
-                    yield output
+    async def add_request(self, *arguments: Any, **options: Any) -> Any:
+        queue, generation = await super().add_request(*arguments, **options), current_generation.get()
+        if queue.aggregate and generation and not (generation.not_resumable or generation.resume_from):
+            merge_when_busy(self.output_processor, queue.request_id, generation)
+        return queue
 
     def _bos_id(self) -> int:
         if self.tokenizer.bos_token_id is None:

@@ -28,34 +28,13 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
-from vllm.v1.metrics.loggers import StatLoggerBase
-from vllm.v1.metrics.ray_wrappers import RayPrometheusStatLogger
 
 from nemoserve.engine.calls import INFERENCE_PATHS, Stats
 from nemoserve.engine.vllm_internals.generation import ResumableLLM, let_answers_end_with_the_context
+from nemoserve.engine.vllm_internals.statistics import LastStep, RayMetrics
 from nemoserve.errors import ArgumentError, ConfigError, RefusedError, ReplicaLostError, did_you_mean
 
 let_answers_end_with_the_context()
-
-
-class _LastStep(StatLoggerBase):
-    def __init__(self) -> None:
-        self.stats = Stats()
-
-    def record(self, scheduler_stats: Any, *_: Any, **__: Any) -> None:
-        if step := scheduler_stats:
-            self.stats = Stats(step.num_running_reqs, step.num_waiting_reqs, step.kv_cache_usage)
-
-    def log_engine_initialized(self) -> None:
-        pass
-
-
-class _RayMetrics(RayPrometheusStatLogger):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.gauge_lora_info = (
-            None  # Its labels list the adapters in a batch, so clients could make series without end.
-        )
 
 
 class StartedEngine:
@@ -70,11 +49,11 @@ class StartedEngine:
         if "." in args.distributed_executor_backend:  # By name, vLLM would not see that it supports pipelines.
             args.distributed_executor_backend = pkgutil.resolve_name(args.distributed_executor_backend)
         engine_args = AsyncEngineArgs.from_cli_args(args)
-        self._last_step = _LastStep()
+        self._last_step = LastStep()
         self._engine = ResumableLLM.from_vllm_config(
             engine_args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER),
             usage_context=UsageContext.OPENAI_API_SERVER,
-            stat_loggers=[lambda *_, **__: self._last_step, *([_RayMetrics] if is_in_ray_actor() else [])],
+            stat_loggers=[lambda *_, **__: self._last_step, *([RayMetrics] if is_in_ray_actor() else [])],
             enable_log_requests=engine_args.enable_log_requests,
             disable_log_stats=engine_args.disable_log_stats,
         )
@@ -101,7 +80,7 @@ class StartedEngine:
 
 class VllmServer:
     def __init__(
-        self, engine: ResumableLLM, app: Any, args: Namespace, lifespan: AsyncExitStack, last_step: _LastStep
+        self, engine: ResumableLLM, app: Any, args: Namespace, lifespan: AsyncExitStack, last_step: LastStep
     ) -> None:
         self._engine = engine
         self._lifespan = lifespan
