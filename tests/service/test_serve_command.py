@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import yaml
 
@@ -27,10 +29,8 @@ def test_bare_serve_run_prints_a_mistake_once_as_check_does(tmp_path, capsys):
 @pytest.mark.slow
 def test_serve_needs_no_yaml_and_ends_cleanly_in_the_middle_of_a_stream(tmp_path):
     terminal = Terminal()
-    terminal.start(
-        [BIN / "nemoserve", "serve", ATLAS.path, "--port", str(terminal.port), "--lora", f"pirate={PIRATE.path}"],
-        tmp_path,
-    )
+    (command,) = re.findall(r"^(\S+/nemoserve serve .*?) *(?:#.*)?$", (ROOT / "README.md").read_text(), re.MULTILINE)
+    terminal.start([*command.split(), "--port", str(terminal.port), "--lora", f"pirate={PIRATE.path}"], tmp_path)
     try:
         terminal.wait_for_text("curl ")
         terminal.assert_greedy("atlas", ATLAS)
