@@ -12,14 +12,13 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-import aiohttp
-import yaml
 from ray.serve.request_router import RequestRouter
 
+from benchmarks.load import session
+from benchmarks.peers import TINY, application, resident_mb, routed_by, serving
 from nemoserve import convert
-from nemoserve_ray.serve_config import single_model_config
 from tests.references import LORA, ZARR, edit_config, pack
-from tests.service.harness import BIN, Terminal, titled
+from tests.service.harness import titled
 
 RANK, ALPHA, CLIENTS, TOKENS = 8, 16, 32, 64
 PROMPT = ZARR.expected["prompts"][0]["input_ids"]
@@ -78,11 +77,11 @@ async def send(service, model, indices, answers, clients=CLIENTS, tokens=TOKENS)
     """The seconds that all of them took, and each."""
     waiting, durations = iter(indices), []
 
-    async def client(session):
+    async def client(http):
         for index in waiting:
             body = {"model": f"{model}:{index}", "prompt": PROMPT, "max_tokens": tokens, "temperature": 0}
             start = time.perf_counter()
-            async with session.post(
+            async with http.post(
                 "/v1/completions", json=body | {"ignore_eos": True, "return_token_ids": True}
             ) as reply:
                 if reply.status != 200:
@@ -90,32 +89,16 @@ async def send(service, model, indices, answers, clients=CLIENTS, tokens=TOKENS)
                 answers[index].add(tuple((await reply.json())["choices"][0]["token_ids"]))
             durations.append(time.perf_counter() - start)
 
-    async with aiohttp.ClientSession(service.url) as session:
+    async with session(base_url=service.url) as http:
         start = time.perf_counter()
-        await asyncio.gather(*(client(session) for _ in range(clients)))
+        await asyncio.gather(*(client(http) for _ in range(clients)))
         return time.perf_counter() - start, durations
 
 
-def start(service, scratch, loaded):
-    args = {
-        "checkpoint": str(ZARR.path),
-        "dtype": "float32",
-        "adapter_dir": str(scratch / "adapters"),
-        "autoscaling": {"min_replicas": 2},
-        "engine": {"max_cpu_loras": loaded},
-    }
-    config = single_model_config("affinity", args, "127.0.0.1", service.port)
-    router = {"name": "Replica", "request_router_config": {"request_router_class": "benchmarks.adapters:RandomRouter"}}
-    config["applications"].append(config["applications"][1] | {"name": "random", "deployments": [router]})
-    (scratch / "config.yaml").write_text(yaml.safe_dump(config))
-    service.start([BIN / "serve", "run", scratch / "config.yaml"], scratch, RAY_OVERRIDE_RESOURCES='{"CPU": 4}')
-
-
-def resident_mb(service):
-    """Of the affinity model's replicas with their engines, its Converter, and the ingress."""
-    titles = ("ray::ServeReplica:affinity", "ray::ServeReplica:nemoserve")
-    actors = [each for title in titles for each in titled(service.process, title)]
-    return sum(each.memory_info().rss for actor in actors for each in (actor, *actor.children())) / 1e6
+def two_models(scratch, loaded):
+    args = TINY | {"adapter_dir": str(scratch / "adapters"), "autoscaling": {"min_replicas": 2}}
+    args["engine"] = {"max_cpu_loras": loaded}
+    return application("affinity", args), application("random", args, **routed_by("benchmarks.adapters:RandomRouter"))
 
 
 def measure(service, options, answers):
@@ -128,6 +111,7 @@ def measure(service, options, answers):
             durations,
         )
 
+    ours = [each for name in ("affinity", "nemoserve") for each in titled(service.process, f"ray::ServeReplica:{name}")]
     run("affinity", [0] * 64)
     cold, warm = (statistics.median(run("affinity", range(1, 41), clients=1, tokens=1)[2]) for _ in range(2))
     print(f"To the first token: {cold * 1e3:.0f} ms cold, {warm * 1e3:.0f} ms warm\n")
@@ -143,7 +127,7 @@ def measure(service, options, answers):
         one = results["one"][0]
         ratios.append(results["affinity"][0] / one)
         cells = [f"{results[name][0] / one:.2f} | {results[name][1]:.0%}" for name in ("affinity", "random")]
-        print(f"| {round_ + 1} | {one:.0f} | {' | '.join(cells)} | {resident_mb(service):.0f} |", flush=True)
+        print(f"| {round_ + 1} | {one:.0f} | {' | '.join(cells)} | {resident_mb(ours):.0f} |", flush=True)
     print(f"\nMedian ratio to one adapter: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
@@ -154,21 +138,18 @@ def main():
     parser.add_argument("--requests", type=int, default=200, help="in each turn of a round")
     parser.add_argument("--loaded", type=int, default=64, help="`max_cpu_loras`; below the default, to force evictions")
     options = parser.parse_args()
-    answers, service = defaultdict(set), Terminal()
+    answers = defaultdict(set)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         adapters = Adapters(scratch)
         (scratch / "adapters").mkdir()
         for index in range(options.adapters):
             adapters.write(index, scratch / "adapters")
-        start(service, scratch, options.loaded)
-        try:
+        with serving(*two_models(scratch, options.loaded), RAY_OVERRIDE_RESOURCES='{"CPU": 4}') as service:
             for model in ("affinity", "random"):
                 service.wait_for_replicas(model, 2)
                 service.wait_until(model, lambda status: status["adapters"]["ready"] == options.adapters)
             measure(service, options, answers)
-        finally:
-            service.interrupt()
         wrong = sum(not adapters.is_answer_of(index, tokens) for index in answers for tokens in answers[index])
         # The judge has to be able to say no.
         mistaken = sum(

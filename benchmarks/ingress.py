@@ -14,7 +14,7 @@ import time
 
 from benchmarks.load import KEY, closed_loop, print_heading, print_row, spread
 from benchmarks.paced_engine import TOKENS_A_SECOND
-from benchmarks.peers import TINY, application, cpu_seconds, serving
+from benchmarks.peers import TINY, application, cpu_seconds, resident_mb, serving
 from tests.service.harness import titled, wait_for
 
 BODY = {"model": "m", "prompt": " word"}
@@ -26,10 +26,6 @@ def parts_of(service):
     haproxy = [each for each in service.process.children(recursive=True) if each.name() == "haproxy"]
     ingress, replica = (titled(service.process, f"ray::ServeReplica:{name}") for name in ("nemoserve", "m:Replica"))
     return {"ingress": ingress, "HAProxy": haproxy, "replica": replica}
-
-
-def resident_kb(processes):
-    return sum(each.memory_info().rss for each in processes) / 1e3
 
 
 def turn(service, parts, streams, tokens, requests):
@@ -55,7 +51,7 @@ def slow_readers(service, parts):
     body = json.dumps({"model": "m", "prompt": "x" * SLOW_TOKEN_BYTES, "max_tokens": 10**6, "stream": True})
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(body)}"
     print_heading("Seconds", "Unread, kB a stream", *(f"Growth of the {name}" for name in parts))
-    before = [resident_kb(each) for each in parts.values()]
+    before = [1e3 * resident_mb(each) for each in parts.values()]
     with contextlib.ExitStack() as stack:
         for _ in range(SLOW_READERS):
             client = stack.enter_context(socket.socket())
@@ -66,7 +62,7 @@ def slow_readers(service, parts):
         for seconds in SLOW_SECONDS:
             time.sleep(start + seconds - time.monotonic())
             growth = [
-                (resident_kb(each) - was) / SLOW_READERS for each, was in zip(parts.values(), before, strict=True)
+                (1e3 * resident_mb(each) - was) / SLOW_READERS for each, was in zip(parts.values(), before, strict=True)
             ]
             unread = seconds * TOKENS_A_SECOND * SLOW_TOKEN_BYTES / 1e3
             print_row(seconds, *(f"{each:,.0f}" for each in (unread, *growth)))

@@ -74,6 +74,10 @@ def application(name, args, builder="nemoserve_ray:build_model", **more):
     return {"name": name, "import_path": builder, "route_prefix": None, "args": args} | more
 
 
+def routed_by(router):
+    return {"deployments": [{"name": "Replica", "request_router_config": {"request_router_class": router}}]}
+
+
 @contextlib.contextmanager
 def serving(*applications, **environment):
     """Bare `serve run` on the default config, with these applications in place of its models, and with a key."""
@@ -97,3 +101,9 @@ def cpu_seconds(processes):
         with contextlib.suppress(psutil.NoSuchProcess):
             seconds += sum(process.cpu_times()[:2])
     return seconds
+
+
+def resident_mb(processes):
+    """With their descendants."""
+    family = {each for process in processes for each in (process, *process.children(recursive=True))}
+    return sum(each.memory_info().rss for each in family) / 1e6

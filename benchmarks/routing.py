@@ -13,7 +13,7 @@ from collections import deque
 from ray.serve._private.request_router import PowerOfTwoChoicesRequestRouter
 
 from benchmarks.load import print_heading, print_row, session, spread, stream
-from benchmarks.peers import SMOL, application, serving, spec_like_ours, words
+from benchmarks.peers import SMOL, application, routed_by, serving, spec_like_ours, words
 from nemoserve.config import ModelArgs
 from nemoserve.engine.shapes import ModelShape
 
@@ -72,8 +72,7 @@ def main():
     options = parser.parse_args()
     token_bytes = ModelShape.from_folder(spec_like_ours(SMOL).folder).worker_kv_bytes_per_token(ModelArgs(**SMOL))
     args = SMOL | {"autoscaling": {"min_replicas": 2}, "engine": {"kv_cache_memory_bytes": CACHED_TOKENS * token_bytes}}
-    router = {"name": "Replica", "request_router_config": {"request_router_class": "benchmarks.routing:ServesDefault"}}
-    models = application("default", args, deployments=[router]), application("ours", args)
+    models = application("default", args, **routed_by("benchmarks.routing:ServesDefault")), application("ours", args)
     with serving(*models, RAY_OVERRIDE_RESOURCES='{"CPU": 4}') as service:
         url, names = f"{service.url}/v1/chat/completions", ["default", "ours"]
         for name in names:

@@ -19,7 +19,7 @@ import openai
 import tritonclient.grpc.aio as grpcclient
 
 from benchmarks.load import KEY, print_heading, print_row, session
-from benchmarks.peers import application, serving
+from benchmarks.peers import application, resident_mb, serving
 from tests.references import ATLAS, CHECKPOINTS, Reference, edit_adapter_weights, pack
 from tests.service.harness import titled
 from tests.triton_inputs import inputs_for, texts
@@ -115,10 +115,6 @@ class Traffic:
             except Exception as error:
                 self.errors[f"{action.__name__}: {error!r:.300}"] += 1
             await asyncio.sleep(self.chance.uniform(0, 2 * pause_s))
-
-
-def resident_mb(processes):
-    return sum(each.memory_info().rss for each in {*processes, *(c for p in processes for c in p.children(True))}) / 1e6
 
 
 async def soak(service, scratch, minutes):

@@ -39,7 +39,8 @@ def test_the_readmes_commands(clone):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["docs/python-api.md", "docs/moving-from-nemo.md"])
 def test_the_python_examples(clone, page):
-    assert (examples := blocks(page, "python"))
+    examples = blocks(page, "python")
+    assert examples
     for example in examples:
         (clone / "example.py").write_text(example)
         subprocess.run([sys.executable, "example.py"], cwd=clone, check=True)
@@ -48,7 +49,8 @@ def test_the_python_examples(clone, page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (path := page.parent / target if target else page).exists(), target
+        path = page.parent / target if target else page
+        assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], target

@@ -30,6 +30,7 @@ Seconds = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_n
 Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, allow_inf_nan=False)]
 Text = Annotated[str, Field(min_length=1)]
 
+API_KEYS, ADMIN_KEYS = "NEMOSERVE_API_KEYS", "NEMOSERVE_ADMIN_KEYS"  # Environment variables.
 ADAPTER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 ADAPTER_NAME_RULE = "use up to 128 letters, digits, `.`, `_` and `-`, and start with a letter or a digit"
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # Those that vLLM can be built for.

@@ -54,10 +54,14 @@ class Placement:
         )
 
 
+def devices_a_worker(args: ModelArgs, device: Device) -> float:
+    return {"cuda": args.gpu_fraction, "cpu": args.cpus_per_worker, "neuron": 1}[device]
+
+
 def plan_placement(args: ModelArgs, device: Device, nodes: Sequence[Resources] = ()) -> Placement:
     """`nodes` are the cluster's live nodes with all that they have, if it is known."""
     resource = RESOURCE_NAMES[device]
-    each = {"cuda": args.gpu_fraction, "cpu": args.cpus_per_worker, "neuron": 1}[device]
+    each = devices_a_worker(args, device)
     kind = {f"accelerator_type:{args.accelerator_type}": _TRACE} if args.accelerator_type and device != "cpu" else {}
     tp, pp = args.tensor_parallel_size, args.pipeline_parallel_size
 

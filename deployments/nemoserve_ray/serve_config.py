@@ -10,7 +10,7 @@ import yaml
 from pydantic import BaseModel
 from ray.serve.schema import ServeDeploySchema
 
-from nemoserve.config import IngressArgs, ModelArgs, parse, section_of, unknown_key
+from nemoserve.config import ADMIN_KEYS, API_KEYS, IngressArgs, ModelArgs, parse, section_of, unknown_key
 from nemoserve.errors import ConfigError, did_you_mean
 from nemoserve_ray.cards import builder_name
 
@@ -116,7 +116,7 @@ def _unknown_keys(schema: type[BaseModel], values: Any, path: str) -> Iterator[s
 def _keys_in(value: Any) -> Iterator[str]:
     """Serve shows its config to whoever asks for its status."""
     for key, inner in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        if key in ("NEMOSERVE_API_KEYS", "NEMOSERVE_ADMIN_KEYS"):
+        if key in (API_KEYS, ADMIN_KEYS):
             yield f"{key}: keys do not belong in the config. Set it in the environment that Ray is started in."
         yield from _keys_in(inner)
 

@@ -16,20 +16,22 @@ from nemoserve.checkpoint.blobs import Blob, Tree, read_exactly
 from nemoserve.errors import CheckpointError, OutputError
 
 MAX_MEMBERS = 1_000_000
-_GZIP_MAGIC = b"\x1f\x8b"
 _COPY_BYTES = 2**20
 
 
+def is_gzipped(blob: Blob) -> bool:
+    return blob.head(2) == b"\x1f\x8b"
+
+
 def is_archive(blob: Blob) -> bool:
-    head = blob.head(tarfile.BLOCKSIZE)
-    return head.startswith(_GZIP_MAGIC) or head[257:262] == b"ustar"
+    return is_gzipped(blob) or blob.head(tarfile.BLOCKSIZE)[257:262] == b"ustar"
 
 
 def open_archive(blob: Blob, scratch: Path | None, needed: Callable[[str], bool]) -> Tree:
     """List an archive. Of a gzipped one, the members that are `needed` go to a nameless file in `scratch`."""
     blob.refuse_lfs_pointer()
     try:
-        if blob.head(2) != _GZIP_MAGIC:
+        if not is_gzipped(blob):
             return _members(
                 blob, blob.open(2**15), lambda _, member, name: blob.part(member.offset_data, member.size, name)
             )

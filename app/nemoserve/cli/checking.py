@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nemoserve.checkpoint import hub
+from nemoserve.checkpoint.archives import is_gzipped
 from nemoserve.checkpoint.blobs import Blob
 from nemoserve.checkpoint.locations import locate, without_download
 from nemoserve.cli.common import size_text
@@ -91,7 +92,7 @@ def _read_checkpoint(args: ModelArgs) -> tuple[ModelShape | str, Base | None]:
             folder = Path(located.name)
             return ModelShape.from_folder(folder), Base.from_folder(folder) if args.has_adapters else None
         content = located.content
-        if isinstance(content, Blob) and content.size > _MAX_GZIP_BYTES and content.head(2) == b"\x1f\x8b":
+        if isinstance(content, Blob) and content.size > _MAX_GZIP_BYTES and is_gzipped(content):
             return f"it is a large gzipped archive; {later}", None
         plan = make_plan(located, conversion_options(args), for_listing=True)
         return ModelShape.from_config(plan.config, plan.weight_bytes), Base.from_plan(plan)

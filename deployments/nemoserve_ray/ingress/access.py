@@ -8,11 +8,10 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 
-from nemoserve.config import IngressArgs
+from nemoserve.config import ADMIN_KEYS, API_KEYS, IngressArgs
 from nemoserve.errors import ConfigError
 from nemoserve_ray.ingress.responses import ApiError
 
-API_KEYS, ADMIN_KEYS = "NEMOSERVE_API_KEYS", "NEMOSERVE_ADMIN_KEYS"
 _PROBES = ("/health", "/ready", "/v2/health/live", "/v2/health/ready")
 _ADMIN_PATH = re.compile(r"/v1/models/[^/]+/adapters/.*", re.DOTALL)
 _TRITON_PATH = re.compile(r"/v2/models/([^/]+)(/.*)?", re.DOTALL)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nemoserve.config import Device, ModelArgs
 from nemoserve.engine.devices import resolve_device
 from nemoserve_ray.kubernetes.config import workers_per_pod
+from nemoserve_ray.placement import devices_a_worker
 
 
 class PodShape(NamedTuple):
@@ -27,7 +28,7 @@ def worker_groups(models: Iterable[ModelArgs]) -> list[Group]:
     shares: dict[PodShape, list[tuple[ModelArgs, list[float]]]] = defaultdict(list)
     for args in models:
         device, workers = resolve_device(args), workers_per_pod(args)
-        used = workers * {"cuda": args.gpu_fraction, "cpu": args.cpus_per_worker, "neuron": 1}[device]
+        used = workers * devices_a_worker(args, device)
         shape = PodShape(device, math.ceil(used), workers, None if device == "cpu" else args.accelerator_type)
         shares[shape].append((args, [used / shape.devices] * (args.workers // workers)))
     return [

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from nemoserve.config import ADMIN_KEYS, API_KEYS
 from nemoserve_ray.kubernetes.config import GRPC_PORT, HTTP_PORT
 from nemoserve_ray.kubernetes.groups import PodShape
 from nemoserve_ray.kubernetes.settings import CACHE, Settings
@@ -67,7 +68,7 @@ def _pod(
     # Optional, because it is the ingress that knows whether it may start without keys, and says why not.
     from_secret = [
         {"name": name, "valueFrom": {"secretKeyRef": {"name": settings.keys_secret, "key": name, "optional": True}}}
-        for name in ("NEMOSERVE_API_KEYS", "NEMOSERVE_ADMIN_KEYS") * keys
+        for name in (API_KEYS, ADMIN_KEYS) * keys
     ]
     claims = {volume.claim: f"claim-{index}" for index, volume in enumerate(settings.volumes)}
     mounts = [

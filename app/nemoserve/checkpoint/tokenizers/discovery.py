@@ -8,13 +8,13 @@ from typing import Any
 from nemoserve.checkpoint import hub
 from nemoserve.checkpoint.blobs import Blob, Tree, subtree
 from nemoserve.checkpoint.container import Container
+from nemoserve.checkpoint.damage import malformed
 from nemoserve.checkpoint.locations import store_of
 from nemoserve.checkpoint.settings import Settings, count, flag, text, texts
 from nemoserve.checkpoint.tokenizers.byte_level import TIKTOKEN_PATTERNS, TIKTOKEN_ROLES, read_tiktoken
 from nemoserve.checkpoint.tokenizers.hugging_face import has_tokenizer, read_hugging_face
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
 from nemoserve.checkpoint.tokenizers.sentence_piece import read_sentencepiece
-from nemoserve.checkpoint.weights.pickles import malformed
 from nemoserve.errors import ConfigError, NemoserveError, SourceUnavailableError, UnsupportedError
 
 _REMEDY = "Give its folder, file or Hub id by `--tokenizer` (in the serve config, `tokenizer`)."

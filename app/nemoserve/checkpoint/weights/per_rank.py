@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nemoserve.checkpoint.blobs import Blob, Tree
+from nemoserve.checkpoint.damage import malformed
 from nemoserve.checkpoint.weights.inventory import Inventory, canonical_name
-from nemoserve.checkpoint.weights.pickles import Record, malformed
+from nemoserve.checkpoint.weights.pickles import Record
 from nemoserve.checkpoint.weights.tensors import Tensor, concatenate
 from nemoserve.checkpoint.weights.torch_save import TorchFile
 from nemoserve.errors import CheckpointError, ConfigError

@@ -3,10 +3,9 @@
 import io
 import pickle
 import pickletools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
+from nemoserve.checkpoint.damage import malformed
 from nemoserve.errors import CheckpointError
 
 # Even these stay inert. The list only tells an odd checkpoint from one that was tampered with.
@@ -72,22 +71,3 @@ def load_pickle(data: bytes, source: str) -> Any:
             if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and argument is not None and argument > len(data):
                 raise ValueError(f"it claims a size of {argument:,}")
         return _InertUnpickler(data, source).load()
-
-
-@contextmanager
-def malformed(source: str) -> Iterator[None]:
-    """Untrusted structures are walked as if they were sound; whatever that trips over is damage."""
-    try:
-        yield
-    except (
-        pickle.UnpicklingError,
-        ArithmeticError,
-        AttributeError,
-        EOFError,
-        LookupError,
-        TypeError,
-        ValueError,
-    ) as error:
-        raise CheckpointError(
-            f"{source} is truncated or damaged ({type(error).__name__}: {error}). Copy or download it again."
-        ) from None

@@ -6,8 +6,9 @@ from functools import cache, partial
 from typing import Any
 
 from nemoserve.checkpoint.blobs import Blob, Tree
+from nemoserve.checkpoint.damage import malformed
 from nemoserve.checkpoint.weights.inventory import Inventory
-from nemoserve.checkpoint.weights.pickles import Record, load_pickle, malformed
+from nemoserve.checkpoint.weights.pickles import Record, load_pickle
 from nemoserve.checkpoint.weights.tensors import Block, Chunk, Shape, checked_shape, item_size, stored_tensor
 from nemoserve.checkpoint.weights.torch_save import TorchFile
 from nemoserve.errors import CheckpointError, UnsupportedError

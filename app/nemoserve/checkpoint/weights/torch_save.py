@@ -6,7 +6,8 @@ import zipfile
 from typing import Any
 
 from nemoserve.checkpoint.blobs import Blob
-from nemoserve.checkpoint.weights.pickles import Record, load_pickle, malformed
+from nemoserve.checkpoint.damage import malformed
+from nemoserve.checkpoint.weights.pickles import Record, load_pickle
 from nemoserve.checkpoint.weights.tensors import Block, Tensor, checked_shape, item_size, span, strided_tensor
 from nemoserve.errors import CheckpointError
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from nemoserve.checkpoint.blobs import Tree
+from nemoserve.checkpoint.damage import malformed
 from nemoserve.checkpoint.weights.inventory import Inventory
-from nemoserve.checkpoint.weights.pickles import malformed
 from nemoserve.checkpoint.weights.tensors import Block, Chunk, Shape, Tensor, checked_shape, dense_strides, item_size
 from nemoserve.errors import CheckpointError, UnsupportedError
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from nemoserve.checkpoint.blobs import Tree
+from nemoserve.checkpoint.damage import malformed
 from nemoserve.checkpoint.locations import LocalStore, hugging_face_weights
 from nemoserve.checkpoint.tokenizers.hugging_face import read_hugging_face
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
-from nemoserve.checkpoint.weights.pickles import malformed
 from nemoserve.checkpoint.weights.tensors import Shape
 from nemoserve.conversion.manifest import MANIFEST_FILE, digest_of
 from nemoserve.conversion.planning import Plan

@@ -5,10 +5,10 @@ import re
 from collections import defaultdict
 
 from nemoserve.checkpoint.blobs import Tree
+from nemoserve.checkpoint.damage import malformed
 from nemoserve.checkpoint.prompts import PromptFormat
 from nemoserve.checkpoint.settings import count, number
 from nemoserve.checkpoint.tokenizers.hugging_face import read_chat_template
-from nemoserve.checkpoint.weights.pickles import malformed
 from nemoserve.checkpoint.weights.tensors import Tensor, dense_tensor
 from nemoserve.checkpoint.weights.torch_save import TorchFile
 from nemoserve.conversion.adapters.lora import Lora, Pair, not_plain_lora
