@@ -39,12 +39,12 @@ def conversations(chance):
 
 
 def nothing_shared(chance):
-    return [[user(chance, 130)] for _ in range(16)], 0
+    return [[user(chance, 130)] for _ in range(32)], 0
 
 
 def one_hot_prefix(chance):
-    system = user(random.Random(0), 360) | {"role": "system"}
-    return [[system, user(chance, 10)] for _ in range(48)], 0
+    system = user(random.Random(0), 380) | {"role": "system"}
+    return [[system, user(chance, 10)] for _ in range(40)], 0
 
 
 async def talk(url, model, chats, later_turns, chance):

@@ -54,9 +54,9 @@ class Affinity:
         keys += [f"{adapter or ''}{each}" for each in prefixes.keys]  # vLLM caches a prefix for each adapter apart.
         most = max(_FEWEST_FOR_COMMON, len(self._window) / (2 * max(1, replicas)))
         chosen = next((key for key in keys if self._counts[key] < most), None)
-        cached = chosen is not None and (chosen == adapter or prefixes.continued or chosen in self._seen)
+        cached = chosen == adapter or prefixes.continued or chosen in self._seen
         self._note(keys)
-        return (chosen or "") if cached else f"{WEAK}{chosen or keys[-1]}" if keys else ""
+        return "" if chosen is None else chosen if cached else WEAK + chosen
 
     def _note(self, keys: list[str]) -> None:
         self._window.append(keys)

@@ -1,6 +1,7 @@
 """Serve's side of `affinity`: a router that tries the replicas in that order."""
 
 import asyncio
+from collections import Counter
 from typing import Any
 
 from ray.serve.request_router import RequestRouter
@@ -14,6 +15,7 @@ class AffinityRouter(RequestRouter):
         super().__init__(*args, **kwargs)
         self._known: dict[Any, Any] = {}
         self._farewells: set[asyncio.Task[None]] = set()
+        self._chosen: Counter[str] = Counter()  # Serve routes a whole burst before it counts any of it as sent.
 
     def update_replicas(self, replicas: list[Any]) -> None:
         before, self._known = self._known, {replica.replica_id: replica for replica in replicas}
@@ -31,4 +33,10 @@ class AffinityRouter(RequestRouter):
             key = pending_request.metadata.multiplexed_model_id
             ray_internals.forget_requests_by_key(self)
             pending_request.routing_context.should_backoff = True  # Else Serve spins while every replica is full.
-        return [[replicas[name]] for name in rank_replicas(key, loads)]
+        ranked = rank_replicas(key, {name: load + self._chosen[name] for name, load in loads.items()})
+        self._chosen.update(ranked[:1])
+        return [[replicas[name]] for name in ranked]
+
+    def on_send_request(self, replica_id: Any) -> None:
+        self._chosen.clear()
+        super().on_send_request(replica_id)

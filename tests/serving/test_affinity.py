@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from ray.serve._private.common import DeploymentHandleSource, DeploymentID, ReplicaID, RequestMetadata
 from ray.serve.request_router import PendingRequest
 
-from nemoserve_ray.affinity import WEAK, Affinity, prefixes_of, rank_replicas
+from nemoserve_ray.affinity import Affinity, prefixes_of, rank_replicas
 from nemoserve_ray.routing import AffinityRouter
 
 REPLICAS = "abcd"
@@ -73,7 +73,7 @@ def test_requests_that_share_a_rare_system_prompt_meet():
 
 def test_one_very_hot_prefix_goes_by_load():
     ingress, body = Affinity(), {"prompt": "x" * 600}
-    assert [ingress.key_for(None, prefixes_of(body), 4) for _ in range(20)][-1].startswith(WEAK)
+    assert [ingress.key_for(None, prefixes_of(body), 4) for _ in range(20)][-1] == ""
     assert route(ingress, body, {"a": 4, "b": 4, "c": 3, "d": 4}) == "c"
 
 
@@ -83,11 +83,23 @@ def test_a_rare_adapter_outweighs_the_prefix_and_a_common_one_does_not():
     assert (len(set(went[:8])), set(went[8:])) == (1, set(REPLICAS))
 
 
+def router_and_replicas():
+    deployment = DeploymentID("Replica", "m")
+    replicas = [SimpleNamespace(replica_id=ReplicaID(name, deployment)) for name in REPLICAS]
+    return AffinityRouter(deployment, DeploymentHandleSource.REPLICA), replicas
+
+
+async def test_a_burst_is_spread_before_any_of_it_is_sent():
+    router, replicas = router_and_replicas()
+    firsts = [(await router.choose_replicas(replicas))[0][0].replica_id.unique_id for _ in range(40)]
+    assert Counter(firsts) == dict.fromkeys(REPLICAS, 10)
+
+
 async def test_the_router_keeps_no_request_that_it_has_routed():
-    router = AffinityRouter(DeploymentID("Replica", "m"), DeploymentHandleSource.REPLICA)
+    router, replicas = router_and_replicas()
     request = PendingRequest([], {}, RequestMetadata("id", "id", multiplexed_model_id="key"))
     router._add_pending_request_to_indices(request)
-    await router.choose_replicas([SimpleNamespace(replica_id=ReplicaID("a", DeploymentID("Replica", "m")))], request)
+    await router.choose_replicas(replicas, request)
     router._remove_pending_request_from_indices(request)
     remains = weakref.ref(request)
     del request
