@@ -19,7 +19,8 @@ from pathlib import Path
 import psutil
 import yaml
 
-from benchmarks.peers import engine_like_ours, words
+from benchmarks.load import print_heading, print_row, spread
+from benchmarks.peers import application, engine_like_ours, words
 from tests.references import CHECKPOINTS
 from tests.service.harness import BIN
 
@@ -49,8 +50,7 @@ def write_files(folder, checkpoint, request, count):
             line = {"custom_id": str(index), "method": "POST", "url": url, "body": body | {"model": "m"}}
             print(json.dumps(line), file=file)
     args = ARGS | {"checkpoint": checkpoint, "cache_dir": str(folder / "cache")}
-    model = {"name": "m", "import_path": "nemoserve_ray:build_model", "route_prefix": None, "args": args}
-    (folder / "config.yaml").write_text(yaml.safe_dump({"applications": [model]}))
+    (folder / "config.yaml").write_text(yaml.safe_dump({"applications": [application("m", args)]}))
     return args
 
 
@@ -106,8 +106,7 @@ def compare(name, checkpoint, request, count, rounds):
     ratios = [their / our for (_, our), (_, their) in zip(ours, theirs, strict=True)]
     rates = [f"{statistics.median(count / running for _, running in runs):.1f}" for runs in (theirs, ours)]
     rest = [f"{statistics.median(whole - running for whole, running in runs):.0f}" for runs in (theirs, ours)]
-    ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    print(f"| {name} | {count} | {' | '.join([*rates, ratio, *rest])} |", flush=True)
+    print_row(name, count, *rates, spread(ratios), *rest)
 
 
 def memory(count):
@@ -126,7 +125,7 @@ def memory(count):
         run_ours(folder, watch)
         sizes = [(folder / name).stat().st_size for name in ("in.jsonl", "out.jsonl")]
         require_answers(folder, count)
-    print(f"| {count} | {' | '.join(f'{size / 1e6:.0f}' for size in (*sizes, *peaks.values()))} |", flush=True)
+    print_row(count, *(f"{size / 1e6:.0f}" for size in (*sizes, *peaks.values())))
 
 
 def main():
@@ -134,15 +133,14 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="`memory`, or a part of a case's name")
     options = parser.parse_args()
-    print("| Batch | Lines | vLLM, lines/s | nemoserve | Ratio (range) | vLLM, start-up and exit, s | nemoserve |")
-    print("|---" * 7 + "|")
+    print_heading(
+        "Batch", "Lines", "vLLM, lines/s", "nemoserve", "Ratio (range)", "vLLM, start and exit, s", "nemoserve"
+    )
     for name, case in CASES.items():
         if options.only in name:
             compare(name, *case, options.rounds)
     if options.only in "memory":
-        print(
-            "\n| Lines | Input, MB | Output, MB | Peak MB, the command | Peak MB, all processes |\n" + "|---" * 5 + "|"
-        )
+        print_heading("Lines", "Input, MB", "Output, MB", "Peak MB, the command", "Peak MB, all processes")
         for count in (5_000, 50_000):
             memory(count)
 

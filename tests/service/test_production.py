@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import json
+import os
 import re
 import resource
 import socket
@@ -49,7 +50,7 @@ def service(tmp_path_factory):
         service.wait_for_text("curl ")
         adapter, headers = Reference("atlas-pirate").path.read_bytes(), {"Authorization": f"Bearer {ADMIN_KEY}"}
         assert service.http.put("/v1/models/atlas/adapters/pirate", content=adapter, headers=headers).status_code == 201
-        service.logs = service.log_folder
+        service.logs, service.config = service.log_folder, folder / "config.yaml"
         yield service
     finally:
         service.interrupt()
@@ -205,6 +206,19 @@ def test_the_page(service, tmp_path):
         expect(page.locator("#models")).to_contain_text(MARKUP)
         assert (page.locator("img").count(), page.title()) == (0, "nemoserve")
         assert all(url.startswith(service.url) for url in asked)
+
+
+def test_check_and_serve_deploy_reach_the_running_cluster(service):
+    config, replicas = yaml.safe_load(service.config.read_text()), titled(service.process, "ray::ServeReplica:atlas")
+    del config["applications"][-1]
+    service.config.write_text(yaml.safe_dump(config))
+    environment = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": RAY_TOKEN}
+    check = [BIN / "nemoserve", "check", service.config, "--address", service.ray_address]
+    assert "the running cluster has" in subprocess.check_output(check, env=environment, text=True)
+    assert service.http.get("/ready").status_code == 503
+    subprocess.run([BIN / "serve", "deploy", service.config], env=environment, check=True)
+    wait_for(lambda: service.http.get("/ready").status_code == 200, service.models)
+    assert titled(service.process, "ray::ServeReplica:atlas") == replicas
 
 
 def test_one_request_id_runs_through_the_response_and_the_logs_which_hold_no_key_or_prompt(service):

@@ -40,3 +40,18 @@ def test_serve_needs_no_yaml_and_ends_cleanly_in_the_middle_of_a_stream(tmp_path
             assert terminal.interrupt() == []
     finally:
         terminal.interrupt()
+
+
+@pytest.mark.slow
+def test_beyond_loopback_the_ingress_does_not_start_without_a_key(tmp_path, capsys):
+    assert "allow_anonymous" in run_cli(capsys, "serve", ATLAS.path, "--host", "0.0.0.0")[1]
+    config, terminal = yaml.safe_load((ROOT / "serve_config.yaml").read_text()), Terminal()
+    config["http_options"] = {"host": "0.0.0.0", "port": terminal.port}
+    del config["applications"][1:]
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    terminal.start([BIN / "serve", "run", tmp_path / "config.yaml"], tmp_path)
+    try:
+        terminal.wait_for_text("the ingress failed: The service listens on 0.0.0.0")
+        assert not terminal.http.get("/health").is_success
+    finally:
+        terminal.interrupt()
