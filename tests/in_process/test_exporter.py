@@ -32,12 +32,14 @@ exporter.export(sys.argv[1], sys.argv[2], "llama", dtype="float32", **json.loads
 print("answers", json.dumps(exporter.forward(json.loads(sys.argv[4]), max_output_len=16)))
 """
 PYTRITON_SCRIPT = """
-import json, site, sys
+import json, os, site, sys, sysconfig
 site.PREFIXES.append(sys.argv[5])  # PyTriton finds its libraries only in a folder that `site` lists.
 site.addsitedir(site.getsitepackages()[-1])
 from nemoserve import vLLMExporter
 exporter = vLLMExporter()
 exporter.export(sys.argv[1], sys.argv[2], "llama", dtype="float32")
+# PyTriton bundles an older libpython, on which this Python's standard library fails.
+os.environ["LD_PRELOAD"] = os.path.join(*sysconfig.get_config_vars("LIBDIR", "INSTSONAME"))
 from nemo.deploy import DeployPyTriton
 from nemo.deploy.nlp import NemoQueryLLM
 ports, prompts = json.loads(sys.argv[3]), json.loads(sys.argv[4])

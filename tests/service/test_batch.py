@@ -26,10 +26,13 @@ class Batch(Terminal):
         applications = [entry | {"name": name, "args": args} for name, args in models.items()]
         (folder / "config.yaml").write_text(yaml.safe_dump({"applications": applications}))
 
-    def begin(self, *flags, cpus=2):
+    def begin(self, *flags, **environment):
         files = [self.folder / "in.jsonl", self.output, "--config", self.folder / "config.yaml"]
         self.start(
-            [BIN / "nemoserve", "batch", *files, *flags], self.folder, RAY_OVERRIDE_RESOURCES=json.dumps({"CPU": cpus})
+            [BIN / "nemoserve", "batch", *files, *flags],
+            self.folder,
+            RAY_OVERRIDE_RESOURCES='{"CPU": 2}',
+            **environment,
         )
 
     def done(self):
@@ -126,8 +129,7 @@ def test_every_kind_of_line_on_a_given_cluster(tmp_path, cluster):
     models = {name: {"checkpoint": str(each.path), "dtype": "float32"} for name, each in references.items()}
     models["llama"]["tensor_parallel_size"] = 2
     batch = Batch(tmp_path, requests, **models)
-    batch.start = lambda command, folder, **_: Terminal.start(batch, command, folder, RAY_AUTH_MODE="disabled")
-    batch.begin("--address", cluster.ray_address)
+    batch.begin("--address", cluster.ray_address, RAY_AUTH_MODE=os.environ["RAY_AUTH_MODE"])
     *records, refused = batch.results()
     vectors, completion, scores, ranking = (each["response"]["body"] for each in records)
     expected = scored(
