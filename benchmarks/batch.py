@@ -75,16 +75,9 @@ def run_ours(folder, watch=None):
 
 def run_theirs(folder, args):
     flags, environment = engine_like_ours(args, "m")
-    command = [
-        sys.executable,
-        "-m",
-        "vllm.entrypoints.launchers.run_batch",
-        "-i",
-        "in.jsonl",
-        "-o",
-        "out.jsonl",
-        *flags,
-    ]
+    # Run as `__main__`, it would log none of the marks.
+    main = "from vllm.entrypoints.launchers.run_batch import *; asyncio.run(main(parse_args()))"
+    command = [sys.executable, "-c", main, "-i", "in.jsonl", "-o", "out.jsonl", *flags]
     start, marks = time.perf_counter(), {}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=folder, env=environment, **pipes) as process:

@@ -38,8 +38,8 @@ site.addsitedir(site.getsitepackages()[-1])
 from nemoserve import vLLMExporter
 exporter = vLLMExporter()
 exporter.export(sys.argv[1], sys.argv[2], "llama", dtype="float32")
-# PyTriton bundles an older libpython, on which this Python's standard library fails.
-os.environ["LD_PRELOAD"] = os.path.join(*sysconfig.get_config_vars("LIBDIR", "INSTSONAME"))
+# Its server runs a Python of its own, which must be this release and have NumPy 1.
+os.environ["LD_LIBRARY_PATH"], sys.exec_prefix = sysconfig.get_config_var("LIBDIR"), sys.argv[5]
 from nemo.deploy import DeployPyTriton
 from nemo.deploy.nlp import NemoQueryLLM
 ports, prompts = json.loads(sys.argv[3]), json.loads(sys.argv[4])

@@ -206,6 +206,7 @@ def test_large_bodies_pass_both_ways(cluster):
     assert response.json()["choices"][0]["text"] == counted(800_000)
 
 
+@pytest.mark.slow
 def test_the_ingress_scales_out_with_load_and_in_again(cluster, tmp_path):
     def ingresses():
         return len(cluster.processes("ray::ServeReplica:nemoserve"))
@@ -236,6 +237,7 @@ def test_a_request_that_kills_replicas_is_given_up(cluster):
     assert answer(cluster, "trio") == counted(4)
 
 
+@pytest.mark.slow
 def test_a_source_that_is_down_is_waited_for(cluster):
     import s3fs
     from moto.server import ThreadedMotoServer
