@@ -224,6 +224,7 @@ def test_adapters_are_served_while_the_converter_is_replaced(cluster, folder):
     cluster.assert_greedy("llama:one", LORA)  # Its file is still junk.
 
 
+@pytest.mark.slow
 def test_a_resumed_stream_stays_on_the_version_it_began_with(cluster, folder, tmp_path):
     model = {
         "checkpoint": str(ZARR.path),
@@ -236,7 +237,7 @@ def test_a_resumed_stream_stays_on_the_version_it_began_with(cluster, folder, tm
     old = put(cluster, "a", LORA.path).json()["version"]
     with cluster.stream("llama:a", max_tokens=8, user=str(tmp_path / "gate")) as stream:
         received = [next(stream)]
-        for _ in range(10):  # Each request goes where the adapter already is, through either ingress.
+        for _ in range(6):  # Each goes where the adapter already is. From eight on, it would count as common.
             with cluster.stream("llama:a") as other:
                 assert next(other)["pid"] == received[0]["pid"]
         assert put(cluster, "a", LORA_TP2.path).json()["version"] != old

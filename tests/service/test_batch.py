@@ -12,6 +12,8 @@ from tests.references import ATLAS, TRAINED, Reference
 from tests.retrieval import EMBEDDER, RERANKER, TEXTS, VECTORS, assert_near, scored
 from tests.service.harness import BIN, Terminal, alive, titled, wait_for
 
+pytestmark = pytest.mark.slow
+
 JSON = Reference("atlas-json")
 ATLAS_ARGS = {"checkpoint": str(ATLAS.path), "adapters": {"json": str(JSON.path)}}
 
@@ -89,7 +91,6 @@ def test_after_ctrl_c_the_same_command_goes_on(tmp_path):
     assert "Line 482: There is no adapter 'jsn'. Did you mean 'json'?" in unknown["error"]["message"]
 
 
-@pytest.mark.slow
 def test_killed_workers_and_a_killed_command_change_no_record(tmp_path):
     requests, expected = chats(2000)
     args = ATLAS_ARGS | {"engine": {"max_num_seqs": 8}, "autoscaling": {"max_replicas": 2}}
@@ -114,7 +115,6 @@ def test_killed_workers_and_a_killed_command_change_no_record(tmp_path):
     assert answers(batch.results()) == expected
 
 
-@pytest.mark.slow
 def test_every_kind_of_line_on_a_given_cluster(tmp_path, cluster):
     cluster.add_node(num_cpus=2, num_gpus=0)
     prompt, pair = TRAINED.expected["prompts"][0], {"model": "reranker", "documents": TEXTS}
@@ -143,7 +143,6 @@ def test_every_kind_of_line_on_a_given_cluster(tmp_path, cluster):
     assert not cluster.placement_groups()
 
 
-@pytest.mark.slow
 def test_an_engine_that_cannot_start_stops_the_batch_with_the_cause(tmp_path):
     batch = Batch(tmp_path, chats(1)[0], atlas=ATLAS_ARGS | {"engine": {"max_num_seq": 8}})
     batch.begin()

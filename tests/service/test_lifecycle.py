@@ -11,6 +11,8 @@ from tests.fake_engine import counted
 from tests.references import ATLAS, ZARR, run_cli
 from tests.service.harness import alive, free_port, janitors_of, text_of, wait_for
 
+pytestmark = pytest.mark.slow
+
 FAKE = "tests.fake_engine:build_model"
 QUICK = {"look_back_period_s": 1, "upscale_delay_s": 0, "downscale_delay_s": 1}
 
@@ -163,7 +165,7 @@ def test_updates(cluster, tmp_path):
     assert describe(cluster, "bystander")["pid"] == bystander["pid"]
 
 
-@pytest.mark.parametrize("power", ["on", pytest.param("off", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("power", ["on", "off"])
 def test_losing_a_converter_or_a_node(cluster, tmp_path, power):
     kind = f"L4-{power}"
     added = [cluster.add_node(num_cpus=0, num_gpus=1, resources={f"accelerator_type:{kind}": 1}) for _ in range(2)]
@@ -206,7 +208,6 @@ def test_large_bodies_pass_both_ways(cluster):
     assert response.json()["choices"][0]["text"] == counted(800_000)
 
 
-@pytest.mark.slow
 def test_the_ingress_scales_out_with_load_and_in_again(cluster, tmp_path):
     def ingresses():
         return len(cluster.processes("ray::ServeReplica:nemoserve"))
@@ -237,7 +238,6 @@ def test_a_request_that_kills_replicas_is_given_up(cluster):
     assert answer(cluster, "trio") == counted(4)
 
 
-@pytest.mark.slow
 def test_a_source_that_is_down_is_waited_for(cluster):
     import s3fs
     from moto.server import ThreadedMotoServer

@@ -140,6 +140,7 @@ def test_requests_past_the_limits_are_refused_under_a_cap_on_memory(service):
         ingress.rlimit(resource.RLIMIT_DATA, before)
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error_and_nothing_restarts(service, tmp_path):
     document = service.http.get("/openapi.json").text.replace('["atlas","broken"]', '["atlas"]')  # That one gives 503.
     (tmp_path / "openapi.json").write_text(document)

@@ -26,6 +26,8 @@ from tests.retrieval import (
 )
 from tests.service.harness import BIN, Terminal
 
+pytestmark = pytest.mark.slow
+
 QUERY, PASSAGES = "what is a class?", ["A class holds functions.", "Ünï 日本語", "The list is empty."]
 
 
@@ -36,7 +38,6 @@ def folders(tmp_path_factory):
     return {"embedder": embedder, "reranker": reranker, "adapter": random_adapter(embedder, folder / "adapter")}
 
 
-@pytest.mark.slow
 def test_hugging_face_models_and_the_example(tmp_path):
     service, config = Terminal(), tmp_path / "serve_config.yaml"
     config.write_text((ROOT / "examples/retrieval/serve_config.yaml").read_text().replace("8000", str(service.port)))

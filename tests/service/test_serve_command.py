@@ -6,6 +6,8 @@ import yaml
 from tests.references import ATLAS, ROOT, Reference, run_cli
 from tests.service.harness import BIN, Terminal
 
+pytestmark = pytest.mark.slow
+
 PIRATE = Reference("atlas-pirate")
 
 
@@ -26,7 +28,6 @@ def test_bare_serve_run_prints_a_mistake_once_as_check_does(tmp_path, capsys):
     assert "Traceback" not in terminal.printed
 
 
-@pytest.mark.slow
 def test_serve_needs_no_yaml_and_ends_cleanly_in_the_middle_of_a_stream(tmp_path):
     terminal = Terminal()
     (command,) = re.findall(r"^(\S+/nemoserve serve .*?) *(?:#.*)?$", (ROOT / "README.md").read_text(), re.MULTILINE)
@@ -42,7 +43,6 @@ def test_serve_needs_no_yaml_and_ends_cleanly_in_the_middle_of_a_stream(tmp_path
         terminal.interrupt()
 
 
-@pytest.mark.slow
 def test_beyond_loopback_the_ingress_does_not_start_without_a_key(tmp_path, capsys):
     assert "allow_anonymous" in run_cli(capsys, "serve", ATLAS.path, "--host", "0.0.0.0")[1]
     config, terminal = yaml.safe_load((ROOT / "serve_config.yaml").read_text()), Terminal()

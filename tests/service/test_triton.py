@@ -15,6 +15,8 @@ from tests.references import ATLAS, NEMO_CLIENTS, Reference
 from tests.service.harness import BIN, PATIENCE_S, Terminal, events, free_port, wait_for
 from tests.triton_inputs import inputs_for, texts
 
+pytestmark = pytest.mark.slow
+
 JSON = Reference("atlas-json")
 BASE, TUNED = ATLAS.expected["prompts"][0], JSON.expected["prompts"][0]
 FOREIGN = BASE["prompt"].replace("Cambodia", "Côte d’Ivoire 日本 🙂")
@@ -187,7 +189,6 @@ def test_a_cancelled_stream_is_aborted(service, stream):
     wait_for(lambda: service.models()["atlas"]["in_flight"] == 0, timeout=60)
 
 
-@pytest.mark.slow
 def test_nemos_own_clients(service, judge):
     prompts = [TUNED["prompt"], FOREIGN]
     addresses = service.url, f"grpc://127.0.0.1:{service.grpc_port}"
