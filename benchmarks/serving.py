@@ -8,12 +8,13 @@ import asyncio
 import contextlib
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,11 +22,19 @@ import httpx
 import psutil
 
 from benchmarks.load import KEY, closed_loop, p99, print_heading, print_row, spread
-from benchmarks.peers import SMOL, TINY, application, serving, spec_like_ours, vllms_own_server, words
+from benchmarks.peers import SMOL, TINY, application, cpu_seconds, serving, spec_like_ours, vllms_own_server, words
 from tests.service.harness import wait_for
 
 PEER, RELAY, OURS = "vLLM", "plain relay", "nemoserve"
 PROMPT_WORDS = 12
+PARTS = {  # By the first of these that a process's command matches.
+    "Engine": "VLLM::",
+    "vLLM's app": "api_server|:m:Replica",
+    "Ingress": ":Ingress",
+    "HAProxy": "bin/haproxy",
+    "Client": "benchmarks",
+    "The rest of Ray": "",
+}
 
 
 class Load(NamedTuple):
@@ -86,6 +95,27 @@ def report(title, results):
         pauses = [pause for each in streams for pause in each.pauses_s]
         print_row(title if name == PEER else "", name, *cells, f"{p99(pauses) * 1e3:.0f} / {max(pauses) * 1e3:.0f}")
     return ratios
+
+
+def cpu_seconds_by_part():
+    used = Counter()
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            title = " ".join(process.cmdline())
+            used[next(part for part, pattern in PARTS.items() if re.search(pattern, title))] += cpu_seconds([process])
+    return used
+
+
+def profile(urls, load):
+    """Lines of a table: the milliseconds of CPU that a request costs in each part."""
+    yield f"| Server | {' | '.join(PARTS)} | Wall |\n{'|---' * (len(PARTS) + 2)}|"
+    for name in (PEER, OURS):
+        chance, before = random.Random(2), cpu_seconds_by_part()
+        bodies = [{"model": "m", "prompt": words(chance, PROMPT_WORDS)} for _ in range(3 * load.requests)]
+        wall, _ = asyncio.run(closed_loop(urls[name], bodies, load.tokens, load.clients))
+        used = cpu_seconds_by_part() - before
+        cells = [f"{seconds / len(bodies) * 1e3:.1f}" for seconds in (*(used[part] for part in PARTS), wall)]
+        yield f"| {name} | {' | '.join(cells)} |"
 
 
 def added_to_first_token(urls, count=60):
@@ -158,7 +188,9 @@ def main():
             psutil.cpu_percent()
             time.sleep(3)
             notes.append(f"{model}, all three servers at rest: {psutil.cpu_percent():.0f}% of the machine")
-            notes += cross_check(urls, args, loads[-1]) if options.cross_check and model == next(iter(models)) else []
+            if model == next(iter(models)):
+                notes += [f"{title}, ms of CPU a request:", *profile(urls, loads[-1])]
+                notes += cross_check(urls, args, loads[-1]) if options.cross_check else []
     draw(ratios, options.chart)
     print("", *notes, f"The chart is {options.chart}", sep="\n")
 
