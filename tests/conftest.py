@@ -3,11 +3,18 @@ import os
 import pytest
 from hypothesis import settings
 
+from nemoserve.engine.vector_math import settle_vector_math
+
 # This process joins several clusters, and Ray settles once whether it sends a token.
 os.environ["RAY_AUTH_MODE"] = "disabled"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def exact_reference_models():
+    settle_vector_math()
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,10 @@ import os
 from typing import Any
 
 from nemoserve.engine.janitor import Janitor
+from nemoserve.engine.vector_math import settle_vector_math
 from nemoserve.engine.vllm_internals.cpu_lora import mend_cpu_lora
+
+settle_vector_math()  # A worker imports this file before it builds the model, and has no earlier hook.
 
 
 class WorkerExtension:
