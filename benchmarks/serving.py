@@ -106,15 +106,18 @@ def cpu_seconds_by_part():
     return used
 
 
-def profile(urls, load):
+def profile(urls, load, rounds):
     """Lines of a table: the milliseconds of CPU that a request costs in each part."""
+    chance, used = random.Random(2), {PEER: Counter(), OURS: Counter()}
+    for round_ in range(rounds):
+        bodies = [{"model": "m", "prompt": words(chance, PROMPT_WORDS)} for _ in range(load.requests)]
+        for name in sorted(used, reverse=bool(round_ % 2)):
+            before = cpu_seconds_by_part()
+            used[name]["Wall"] += asyncio.run(closed_loop(urls[name], bodies, load.tokens, load.clients))[0]
+            used[name] += cpu_seconds_by_part() - before
     yield f"| Server | {' | '.join(PARTS)} | Wall |\n{'|---' * (len(PARTS) + 2)}|"
-    for name in (PEER, OURS):
-        chance, before = random.Random(2), cpu_seconds_by_part()
-        bodies = [{"model": "m", "prompt": words(chance, PROMPT_WORDS)} for _ in range(3 * load.requests)]
-        wall, _ = asyncio.run(closed_loop(urls[name], bodies, load.tokens, load.clients))
-        used = cpu_seconds_by_part() - before
-        cells = [f"{seconds / len(bodies) * 1e3:.1f}" for seconds in (*(used[part] for part in PARTS), wall)]
+    for name, seconds in used.items():
+        cells = [f"{seconds[part] / (rounds * load.requests) * 1e3:.1f}" for part in (*PARTS, "Wall")]
         yield f"| {name} | {' | '.join(cells)} |"
 
 
@@ -189,7 +192,7 @@ def main():
             time.sleep(3)
             notes.append(f"{model}, all three servers at rest: {psutil.cpu_percent():.0f}% of the machine")
             if model == next(iter(models)):
-                notes += [f"{title}, ms of CPU a request:", *profile(urls, loads[-1])]
+                notes += [f"{title}, ms of CPU a request:", *profile(urls, loads[-1], options.rounds)]
                 notes += cross_check(urls, args, loads[-1]) if options.cross_check else []
     draw(ratios, options.chart)
     print("", *notes, f"The chart is {options.chart}", sep="\n")
