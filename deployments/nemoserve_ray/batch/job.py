@@ -70,6 +70,8 @@ def _joined(model: str, adapter: str | None) -> str:
 def _connect(address: str) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    # At Ray's niceness of 15, a CPU engine's threads all wait whenever one of them gives way to Ray's own processes.
+    os.environ.setdefault("RAY_worker_niceness", "0")
     local = {"include_dashboard": False, "object_store_memory": _LOCAL_STORE_BYTES} if address == "local" else {}
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
