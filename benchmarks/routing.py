@@ -19,7 +19,8 @@ from nemoserve.engine.shapes import ModelShape
 
 CLIENTS, ANSWER_TOKENS = 4, 2
 CONVERSATIONS, OPENING_WORDS, TURNS = 12, 480, 3
-CACHED_TOKENS = 9 * 640  # A replica holds three quarters of the conversations.
+# A replica holds three quarters of the conversations, at 4 whole blocks each, and a part block of each running one.
+CACHED_TOKENS = (9 * 4 + CLIENTS // 2) * 128
 
 
 class ServesDefault(PowerOfTwoChoicesRequestRouter):

@@ -7,7 +7,7 @@ from typing import Any
 from ray.serve.request_router import RequestRouter
 
 from nemoserve_ray import ray_internals
-from nemoserve_ray.affinity import rank_replicas
+from nemoserve_ray.affinity import Ranking
 
 
 class AffinityRouter(RequestRouter):
@@ -16,6 +16,8 @@ class AffinityRouter(RequestRouter):
         self._known: dict[Any, Any] = {}
         self._farewells: set[asyncio.Task[None]] = set()
         self._chosen: Counter[str] = Counter()  # Serve routes a whole burst before it counts any of it as sent.
+        self._open: Counter[Any] = Counter()  # Serve forgets a load that has not changed for 10 s, as of long streams.
+        self._ranking = Ranking()
 
     def update_replicas(self, replicas: list[Any]) -> None:
         before, self._known = self._known, {replica.replica_id: replica for replica in replicas}
@@ -27,16 +29,29 @@ class AffinityRouter(RequestRouter):
 
     async def choose_replicas(self, candidate_replicas: list[Any], pending_request: Any = None) -> list[list[Any]]:
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
-        loads = {name: self.replica_queue_len_cache.get(replica.replica_id) or 0 for name, replica in replicas.items()}
+        loads = {name: self._load_of(replica.replica_id) + self._chosen[name] for name, replica in replicas.items()}
         key = ""
         if pending_request is not None:
             key = pending_request.metadata.multiplexed_model_id
             ray_internals.forget_requests_by_key(self)
             pending_request.routing_context.should_backoff = True  # Else Serve spins while every replica is full.
-        ranked = rank_replicas(key, {name: load + self._chosen[name] for name, load in loads.items()})
+        ranked = self._ranking.of(key, loads)
         self._chosen.update(ranked[:1])
         return [[replicas[name]] for name in ranked]
 
+    def _load_of(self, replica_id: Any) -> int:
+        load: int | None = self.replica_queue_len_cache.get(replica_id)
+        return self._open[replica_id] if load is None else load
+
     def on_send_request(self, replica_id: Any) -> None:
         self._chosen.clear()
+        self._open[replica_id] += 1
         super().on_send_request(replica_id)
+
+    def on_request_routed(self, pending_request: Any, replica_id: Any, result: Any) -> None:
+        self._ranking.went(pending_request.metadata.multiplexed_model_id, replica_id.unique_id)
+
+    def on_request_completed(self, replica_id: Any, internal_request_id: str) -> None:
+        self._open[replica_id] -= 1
+        if self._open[replica_id] <= 0:  # Serve also reports one that it could not send.
+            del self._open[replica_id]
