@@ -13,6 +13,7 @@ import hashlib
 import random
 from collections import Counter, deque
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import orjson
@@ -58,7 +59,7 @@ class Affinity:
         keys = [adapter] if adapter else []
         keys += [f"{adapter or ''}{each}" for each in prefixes.keys]  # vLLM caches a prefix for each adapter apart.
         most = max(_FEWEST_FOR_COMMON, len(self._window) / (2 * max(1, replicas)))
-        chosen = next((key for key in keys if self._counts[key] < most), None)
+        chosen = next((key for key in keys if self._counts[key] < most and not self._is_surging(key)), None)
         if chosen is None:
             key = ""
         elif chosen == keys[-1] and self._seen.get(chosen) == prefixes.answers - 1:
@@ -67,6 +68,11 @@ class Affinity:
             key = chosen if chosen == adapter or prefixes.answers or chosen in self._seen else WEAK + chosen
         self._note(keys, prefixes.answers)
         return key
+
+    def _is_surging(self, key: str) -> bool:
+        """Whether it is in half of the very last requests. The whole window would be slow to show that."""
+        latest = islice(reversed(self._window), 2 * _FEWEST_FOR_COMMON)
+        return sum(key in keys for keys in latest) >= _FEWEST_FOR_COMMON
 
     def _note(self, keys: list[str], answers: int) -> None:
         self._window.append(keys)

@@ -100,9 +100,12 @@ def test_requests_that_share_a_rare_system_prompt_meet():
     assert set(rounds[1]) == set(REPLICAS)
 
 
-def test_one_very_hot_prefix_goes_by_load():
+@pytest.mark.parametrize("others_before", [0, 1000])
+def test_one_very_hot_prefix_goes_by_load(others_before):
     ingress, body = Ingress(), {"prompt": "x" * 600}
-    assert [ingress.key_for(None, prefixes_of(body), 4) for _ in range(20)][-1] == ""
+    for index in range(others_before):
+        route(ingress, {"prompt": f"{index} " * 600})
+    assert [ingress.key_for(None, prefixes_of(body), 4) for _ in range(10)][-1] == ""
     assert route(ingress, body, {"a": 4, "b": 4, "c": 3, "d": 4}) == "c"
 
 
