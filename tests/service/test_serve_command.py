@@ -1,10 +1,12 @@
+import contextlib
 import re
 
+import httpx
 import pytest
 import yaml
 
 from tests.references import ATLAS, ROOT, Reference, run_cli
-from tests.service.harness import BIN, Terminal
+from tests.service.harness import BIN, Terminal, titled, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -52,6 +54,8 @@ def test_beyond_loopback_the_ingress_does_not_start_without_a_key(tmp_path, caps
     terminal.start([BIN / "serve", "run", tmp_path / "config.yaml"], tmp_path)
     try:
         terminal.wait_for_text("the ingress failed: The service listens on 0.0.0.0")
-        assert not terminal.http.get("/health").is_success
+        wait_for(lambda: not titled(terminal.process, "ray::ServeReplica:nemoserve"))
+        with contextlib.suppress(httpx.TransportError):  # Serve's proxy holds a request while it has no application.
+            assert not terminal.http.get("/health", timeout=5).is_success
     finally:
         terminal.interrupt()
