@@ -9,7 +9,7 @@ import pytest
 import ray
 
 from tests.references import TRAINED, Reference
-from tests.service.harness import alive, wait_for
+from tests.service.harness import alive, text_of, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -43,18 +43,37 @@ def engine_segments():
     return {name for name in os.listdir("/dev/shm") if not name.startswith("plasma")}
 
 
-def test_stages_span_two_nodes(cluster):
+def a_distant_worker(cluster):
+    """One on the node that the replica is not on, and all of the replica's processes."""
+    (replica,), workers = cluster.replicas("llama"), cluster.processes("ray::CpuWorker")
+    return next(worker for worker in workers if worker.ppid() != replica.ppid()), [replica, *workers]
+
+
+def test_stages_span_two_nodes_and_the_distant_one_is_watched(cluster):
     nodes = [cluster.add_node(num_cpus=2, num_gpus=0) for _ in range(2)]
     cluster.deploy(llama=model(tp=2, pp=2))
     cluster.assert_greedy("llama", TRAINED)
     assert nodes_used(cluster) == {node.node_id for node in nodes}
 
-    # A worker on the other node hangs while nothing is being asked.
-    (replica,) = cluster.replicas("llama")
-    workers = cluster.processes("ray::CpuWorker")
-    next(worker for worker in workers if worker.ppid() != replica.ppid()).send_signal(signal.SIGSTOP)
-    cluster.wait_until("llama", lambda model: "suspended" in (model["last_error"] or ""))
-    wait_for(lambda: not any(map(alive, [replica, *workers])), lambda: list(filter(alive, workers)))
+    # It dies in the middle of a stream, while the engine core waits for it.
+    request = {"prompt": TRAINED.expected["prompts"][0]["input_ids"], "max_tokens": 100, "ignore_eos": True}
+    undisturbed = cluster.complete("llama", **request).json()["choices"][0]["text"]
+    worker, family = a_distant_worker(cluster)
+    with cluster.stream("llama", **request) as stream:
+        received = [next(stream)]
+        worker.kill()
+        received += stream
+    assert (text_of(received), received[-1]) == (undisturbed, "[DONE]")
+    status = cluster.wait_until("llama", lambda model: model["last_error"])
+    assert (status["resumed"], "died" in status["last_error"]) == (1, True), status
+    wait_for(lambda: not any(map(alive, family)), lambda: list(filter(alive, family)))
+
+    # It hangs while nothing is being asked.
+    worker, family = a_distant_worker(cluster)
+    worker.send_signal(signal.SIGSTOP)
+    status = cluster.wait_until("llama", lambda model: model["last_error"] != status["last_error"])
+    assert "suspended" in status["last_error"]
+    wait_for(lambda: not any(map(alive, family)), lambda: list(filter(alive, family)))
     clear(cluster)
     for node in nodes:
         cluster.nodes.remove_node(node)

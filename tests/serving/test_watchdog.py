@@ -1,6 +1,7 @@
 """The watchdog and the janitor, on real processes that stand in for an engine."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import subprocess
@@ -63,7 +64,8 @@ def start():
 
     yield start
     for process in started:
-        process.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
         process.wait()
 
 
@@ -85,6 +87,16 @@ async def test_an_engine_that_is_suspended(start):
     process = start(COMPUTING)
     process.suspend()
     assert "suspended" in await Engine(process).watch()
+
+
+@pytest.mark.parametrize("reaped", [False, True])
+async def test_a_death_that_the_engine_does_not_notice(start, reaped):
+    process = start(BLOCKED)
+    process.kill()
+    wait_for(lambda: not alive(process))
+    if reaped:
+        process.wait()
+    assert "died" in await Engine(process).watch()
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])

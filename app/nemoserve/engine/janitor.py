@@ -26,11 +26,11 @@ class Janitor:
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
         self._process.wait()  # It forks, and the half that stays our child ends at once.
 
-    def settle(self) -> None:
+    def settle(self, longest_suspension_s: int = _LONGEST_SUSPENSION_S) -> None:
         """Start-up is over: the janitor takes a last look, and then only waits."""
         assert self._process.stdin
         assert self._process.stdout
-        self._process.stdin.write(b"\n")
+        self._process.stdin.write(b"%d" % longest_suspension_s)
         self._process.stdout.read(1)
 
 
@@ -46,12 +46,12 @@ def _segments(process: psutil.Process) -> set[str]:
 
 def _wait_for_end(owner: psutil.Process) -> None:
     """A suspended owner is ended too: it holds requests, and cannot say so itself."""
-    os.read(0, 1)  # The word that start-up is over.
+    longest_s = int(os.read(0, 32) or 0)  # The word that start-up is over, unless the owner ended first.
     suspended_s = 0
     while not select.select([sys.stdin], [], [], 1)[0]:
         with suppress(psutil.Error):
             suspended_s = suspended_s + 1 if owner.status() == psutil.STATUS_STOPPED else 0
-            if suspended_s >= _LONGEST_SUSPENSION_S:
+            if suspended_s >= longest_s:
                 owner.kill()
 
 

@@ -10,12 +10,14 @@ import psutil
 
 _WORKING_STATES = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 _IDLE_CPU_SHARE = 0.05  # An idle process's background threads stay below this.
+_DIED = "the engine core or a worker died"
 
 
 class Vitals(NamedTuple):
     suspended: bool
     working: bool  # On a processor or waiting for the disk at this moment.
     cpu_s: float
+    ended: bool = False
 
 
 class Watched(Protocol):
@@ -34,6 +36,8 @@ def read_vitals(pids: Iterable[int]) -> list[Vitals]:
     """Of these local processes and their descendants, such as a compiler that one of them waits for."""
     vitals = []
     for pid in pids:
+        if _has_ended(pid):
+            vitals.append(Vitals(suspended=False, working=False, cpu_s=0, ended=True))
         with suppress(psutil.Error):
             root = psutil.Process(pid)
             for process in (root, *root.children(recursive=True)):
@@ -41,6 +45,13 @@ def read_vitals(pids: Iterable[int]) -> list[Vitals]:
                 cpu_s = sum(process.cpu_times()[:4])
                 vitals.append(Vitals(state == psutil.STATUS_STOPPED, state in _WORKING_STATES, cpu_s))
     return vitals
+
+
+def _has_ended(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,7 @@ class Watchdog:
             steps = self.engine.steps
             await asyncio.sleep(self.interval_s)
             if self.engine.dead:
-                return "the engine core or a worker died"
+                return _DIED
             if self.engine.steps == steps and (fault := await self._ping()):
                 return fault
 
@@ -68,9 +79,10 @@ class Watchdog:
         suspensions, cpu_s = 0, 0.0
         try:
             while not (await asyncio.wait([ping], timeout=self.interval_s))[0]:
-                if self.engine.dead:
-                    return "the engine core or a worker died"
                 vitals = await self.vitals()
+                # An engine core that waits for a worker on another node never learns that it has died.
+                if self.engine.dead or any(each.ended for each in vitals):
+                    return _DIED
                 before, cpu_s = cpu_s, sum(each.cpu_s for each in vitals)
                 at_work = any(each.working for each in vitals) or cpu_s - before > _IDLE_CPU_SHARE * self.interval_s
                 suspensions = suspensions + 1 if any(each.suspended for each in vitals) else 0

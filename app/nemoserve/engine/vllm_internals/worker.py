@@ -29,7 +29,7 @@ class WorkerExtension:
         import ray
 
         self.nemoserve_janitor = Janitor()  # Ray ends a worker with SIGKILL, which would leave its shared memory.
-        self.nemoserve_janitor.settle()
+        self.nemoserve_janitor.settle(longest_suspension_s=60)  # The watchdog comes first, and names the cause.
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
     def nemoserve_score_prompts_as_logits(self: Any) -> None:
