@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import logging
 import uuid
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
+from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +117,14 @@ def local_resources() -> dict[str, float]:
 def log_folder() -> Path:
     """This node's Ray logs, which log collectors already know."""
     return Path(ray._private.worker._global_node.get_logs_dir_path())
+
+
+def keep_warnings_in_serve_log() -> None:
+    """Serve holds warnings back until 1,000 records have come, in a handler that vLLM closes as it sets up logging."""
+    for handler in logging.getLogger("ray.serve").handlers:
+        if isinstance(handler, MemoryHandler):
+            handler.flushLevel = logging.WARNING
+            handler.close = handler.flush  # type: ignore[method-assign]
 
 
 def write_note(key: str, note: dict[str, Any] | None) -> None:

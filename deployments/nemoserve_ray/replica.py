@@ -27,6 +27,7 @@ class Replica:
             logger.error(message := f"A replica was replaced because {fault}.")
             ray_internals.write_note(fault_key(build), {"error": message, "time": time.time()})
 
+        ray_internals.keep_warnings_in_serve_log()
         context = serve.get_replica_context()
         self._engine = HostedEngine(args, device, context.replica_id.unique_id, report)
         try:

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from nemoserve import convert
+from nemoserve_ray.ray_internals import log_folder
 from tests.references import ZARR
 from tests.service.harness import alive, text_of, wait_for
 
@@ -94,6 +95,12 @@ def wrong_answers(cluster, answers, fault):
     return wrong
 
 
+def warnings_logged():
+    """How often Serve's logs tell of a request that moved, and of why a replica ended."""
+    text = "".join(log.read_text() for log in (log_folder() / "serve").glob("replica_*.log"))
+    return text.count("lost a replica of"), text.count("A replica was replaced because")
+
+
 def test_a_reference_gives_its_greedy_tokens_through_the_service(cluster):
     cluster.deploy(llama=MODEL)
     cluster.assert_greedy("llama", ZARR)
@@ -105,7 +112,11 @@ def test_a_reference_gives_its_greedy_tokens_through_the_service(cluster):
 def test_no_request_fails_and_no_text_changes(cluster, answers, fault):
     cluster.deploy(llama=MODEL)
     before = cluster.models()["llama"]["resumed"]
+    logged = warnings_logged()
     assert wrong_answers(cluster, answers, fault) == []
+    ingress, replica = (now - then for now, then in zip(warnings_logged(), logged, strict=True))
+    assert ingress >= cluster.models()["llama"]["resumed"] - before
+    assert replica == (0 if fault == "replica killed" else 1)
     assert cluster.models()["llama"]["resumed"] > before
     wait_for(lambda: len(cluster.replicas("llama")) == len(cluster.placement_groups()) == 2)
 

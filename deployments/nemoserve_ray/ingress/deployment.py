@@ -9,6 +9,7 @@ from starlette.types import ASGIApp
 
 from nemoserve.config import IngressArgs
 from nemoserve.errors import ConfigError
+from nemoserve_ray import ray_internals
 from nemoserve_ray.ingress.access import Access, warnings_at_start
 from nemoserve_ray.ingress.announcer import Announcer
 from nemoserve_ray.ingress.cluster import Cluster
@@ -23,6 +24,7 @@ logger = logging.getLogger("ray.serve")
 @serve.ingress()
 class Ingress(TritonService):
     async def __init__(self, args: IngressArgs) -> None:  # type: ignore[misc]  # Serve awaits it.
+        ray_internals.keep_warnings_in_serve_log()
         self._cluster = Cluster()
         self.models = self._cluster.models
         await self._cluster.refresh()
