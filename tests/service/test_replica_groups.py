@@ -39,6 +39,12 @@ def nodes_used(cluster):
     return set(group["bundles_to_node_id"].values())
 
 
+def free_resources():
+    """Less the object store, which is never at rest, and the head's label, by which a model's Converter is placed."""
+    unsteady = ("object_store_memory", "node:__internal_head__")
+    return {name: amount for name, amount in ray.available_resources().items() if name not in unsteady}
+
+
 def engine_segments():
     return {name for name in os.listdir("/dev/shm") if not name.startswith("plasma")}
 
@@ -110,7 +116,7 @@ def test_layout_gives_the_reference_tokens_and_a_kill_leaves_nothing(cluster, on
 
 def test_from_zero_to_two_and_back(cluster, one_node):
     clear(cluster)
-    free = wait_for(lambda: (free := ray.available_resources()).get("CPU") == 4 and free)
+    free = wait_for(lambda: (free := free_resources()).get("CPU") == 4 and free)
     scaling = {"min_replicas": 0, "max_replicas": 2, "target_ongoing_requests": 2, "downscale_delay_s": 5}
     cluster.deploy(llama=model(autoscaling=scaling))
     cluster.wait_for_phase("llama", "idle")
@@ -131,11 +137,7 @@ def test_from_zero_to_two_and_back(cluster, one_node):
         for client in clients:
             client.result()
     cluster.wait_for_replicas("llama", 0)
-
-    def without_memory(resources):
-        return {name: amount for name, amount in resources.items() if name != "object_store_memory"}
-
-    wait_for(lambda: without_memory(ray.available_resources()) == without_memory(free), ray.available_resources)
+    wait_for(lambda: free_resources() == free and not cluster.placement_groups(), lambda: (free, free_resources()))
     assert not cluster.processes("VLLM::EngineCore")
 
 
