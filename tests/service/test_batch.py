@@ -82,7 +82,7 @@ def test_after_ctrl_c_the_same_command_goes_on(tmp_path):
     kept = batch.output.read_text().splitlines()
     assert 0 < len(kept) < 480
 
-    batch.begin()
+    batch.begin(RAY_DATA_EXECUTION_NO_PROGRESS_TIMEOUT_S="1")  # The engine takes longer to start, and is waited for.
     *records, refused, unknown = batch.results()
     assert answers(records) == expected
     assert set(kept) < set(batch.output.read_text().splitlines())

@@ -36,6 +36,8 @@ def _configure() -> None:
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     context = DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
+    # Long answers or a slow start may give no record for half an hour. The watchdog tells that from a hang.
+    context.execution_no_progress_timeout_s = -1
     context.target_max_block_size = 1  # So that no two chunks are joined.
     context.execution_options.resource_limits = ExecutionResources.for_limits(object_store_memory=_BUFFERED_BYTES)
 
