@@ -24,7 +24,9 @@ from benchmarks.peers import application, engine_like_ours, words
 from tests.references import CHECKPOINTS
 from tests.service.harness import BIN
 
-ARGS = {"dtype": "float32", "max_model_len": 256, "cpus_per_worker": len(os.sched_getaffinity(0))}
+ARGS = {"dtype": "float32", "max_model_len": 256}
+CORES = len(os.sched_getaffinity(0))
+THREADS = sorted({max(1, CORES - 1), CORES})  # Left to itself, vLLM keeps a core back for all that is not the model.
 GREEDY = {"temperature": 0, "max_tokens": 32, "ignore_eos": True}
 
 
@@ -42,14 +44,14 @@ CASES = {
 }
 
 
-def write_files(folder, checkpoint, request, count):
+def write_files(folder, checkpoint, request, count, threads=CORES):
     chance = random.Random(0)
     with open(folder / "in.jsonl", "w") as file:
         for index in range(count):
             url, body = request(chance)
             line = {"custom_id": str(index), "method": "POST", "url": url, "body": body | {"model": "m"}}
             print(json.dumps(line), file=file)
-    args = ARGS | {"checkpoint": checkpoint, "cache_dir": str(folder / "cache")}
+    args = ARGS | {"checkpoint": checkpoint, "cache_dir": str(folder / "cache"), "cpus_per_worker": threads}
     (folder / "config.yaml").write_text(yaml.safe_dump({"applications": [application("m", args)]}))
     return args
 
@@ -86,10 +88,10 @@ def run_theirs(folder, args):
     return time.perf_counter() - start, marks["Writing outputs"] - marks["Reading batch"]
 
 
-def compare(name, checkpoint, request, count, rounds):
+def compare(name, checkpoint, request, count, threads, rounds):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        args = write_files(folder, checkpoint, request, count)
+        args = write_files(folder, checkpoint, request, count, threads)
         ours, theirs = [], []
         turns = [lambda: ours.append(run_ours(folder)), lambda: theirs.append(run_theirs(folder, args))]
         for round_ in range(rounds):
@@ -99,7 +101,7 @@ def compare(name, checkpoint, request, count, rounds):
     ratios = [their / our for (_, our), (_, their) in zip(ours, theirs, strict=True)]
     rates = [f"{statistics.median(count / running for _, running in runs):.1f}" for runs in (theirs, ours)]
     rest = [f"{statistics.median(whole - running for whole, running in runs):.0f}" for runs in (theirs, ours)]
-    print_row(name, count, *rates, spread(ratios), *rest)
+    print_row(name, count, f"{threads} of {CORES}", *rates, spread(ratios), *rest)
 
 
 def memory(count):
@@ -126,12 +128,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="`memory`, or a part of a case's name")
     options = parser.parse_args()
-    print_heading(
-        "Batch", "Lines", "vLLM, lines/s", "nemoserve", "Ratio (range)", "vLLM, start and exit, s", "nemoserve"
-    )
+    speed = "vLLM, lines/s", "nemoserve", "Ratio (range)"
+    print_heading("Batch", "Lines", "Engine's cores", *speed, "vLLM, start and exit, s", "nemoserve")
     for name, case in CASES.items():
-        if options.only in name:
-            compare(name, *case, options.rounds)
+        for threads in THREADS if options.only in name else ():
+            compare(name, *case, threads, options.rounds)
     if options.only in "memory":
         print_heading("Lines", "Input, MB", "Output, MB", "Peak MB, the command", "Peak MB, all processes")
         for count in (5_000, 50_000):

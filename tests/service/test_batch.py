@@ -98,7 +98,7 @@ def test_killed_workers_and_a_killed_command_change_no_record(tmp_path):
     batch.begin()
     try:
         batch.wait_for_more_than(0)
-        assert len(titled(batch.process, "VLLM::EngineCore")) == 2
+        assert [core.nice() for core in titled(batch.process, "VLLM::EngineCore")] == [batch.process.nice()] * 2
         for title in ("VLLM::EngineCore", "ray::MapWorker"):
             victims = titled(batch.process, title)
             for victim in victims:

@@ -21,6 +21,14 @@ from nemoserve_ray.hosted_engine import StartBackend
 from nemoserve_ray.placement import ON_THE_HEAD
 
 _LOCAL_STORE_BYTES = 512 * 2**20
+# Whenever a local Ray takes a core from one thread of a CPU engine, all of its threads wait.
+_QUIET_LOCAL_RAY = {
+    "RAY_worker_niceness": "0",
+    "RAY_enable_metrics_collection": "0",  # With no dashboard, nothing reads these or the task events.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",  # There is no other node to tell.
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+}
 
 
 def run_job(
@@ -70,8 +78,8 @@ def _joined(model: str, adapter: str | None) -> str:
 def _connect(address: str) -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    # At Ray's niceness of 15, a CPU engine's threads all wait whenever one of them gives way to Ray's own processes.
-    os.environ.setdefault("RAY_worker_niceness", "0")
+    for name, value in _QUIET_LOCAL_RAY.items() if address == "local" else ():
+        os.environ.setdefault(name, value)
     local = {"include_dashboard": False, "object_store_memory": _LOCAL_STORE_BYTES} if address == "local" else {}
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
