@@ -141,6 +141,35 @@ def test_from_zero_to_two_and_back(cluster, one_node):
     assert not cluster.processes("VLLM::EngineCore")
 
 
+def test_an_update_cuts_no_stream_and_a_burst_restarts_nothing(cluster, one_node):
+    clear(cluster)
+    cluster.deploy(llama=model(max_retries=0))  # So that a stream that was cut cannot go on elsewhere.
+    cluster.wait_for_replicas("llama", 1)
+    (old,), prompt = cluster.replicas("llama"), TRAINED.expected["prompts"][0]
+    request = {"prompt": prompt["input_ids"], "max_tokens": 450, "ignore_eos": True}
+
+    def stream_until_replaced():
+        for _ in range(2000):
+            with cluster.stream("llama", stream_options={"include_usage": True}, **request) as stream:
+                received = list(stream)
+            assert received[-1] == "[DONE]", received[-1]
+            assert text_of(received).startswith(prompt["greedy_text"])
+            assert received[-2]["usage"]["completion_tokens"] == 450
+            if not alive(old):
+                return
+
+    with ThreadPoolExecutor(32) as pool:
+        clients = [pool.submit(stream_until_replaced) for _ in range(3)]
+        cluster.deploy(llama=model(max_retries=0, max_queued_requests=2, engine={"max_num_seqs": 4}))
+        for client in clients:
+            client.result()
+        (new,) = cluster.replicas("llama")
+        assert new != old
+        burst = list(pool.map(lambda _: cluster.complete("llama", **request), range(32)))
+    assert {(each.status_code, each.headers.get("Retry-After")) for each in burst} == {(200, None), (429, "1")}
+    assert cluster.replicas("llama") == [new]
+
+
 def test_each_family_gives_its_greedy_tokens(cluster, one_node):
     clear(cluster)
     scaling = {"min_replicas": 0, "downscale_delay_s": 5}
