@@ -128,7 +128,7 @@ def keep_warnings_in_serve_log() -> None:
 
 
 def write_note(key: str, note: dict[str, Any] | None) -> None:
-    """Leave word for the ingress. Serve's status has no room for it, and its writer may be about to exit."""
+    """Leave word for another process. Serve's status has no room for it, and its writer may be about to exit."""
     if note is None:
         internal_kv._internal_kv_del(key, namespace=_NOTES_NAMESPACE)
     else:

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from nemoserve import convert
+from tests.fake_engine import counted
 from tests.references import ATLAS, TRAINED, Reference
 from tests.retrieval import EMBEDDER, RERANKER, TEXTS, VECTORS, assert_near, scored
 from tests.service.harness import BIN, Terminal, alive, titled, wait_for
@@ -16,9 +17,19 @@ pytestmark = pytest.mark.slow
 
 JSON = Reference("atlas-json")
 ATLAS_ARGS = {"checkpoint": str(ATLAS.path), "adapters": {"json": str(JSON.path)}}
+ON_THE_FAKE_ENGINE = """
+import functools, sys
+from nemoserve.cli import batching, main
+from tests.fake_engine import start_fake
+
+batching.run_job = functools.partial(batching.run_job, start_backend=start_fake)
+sys.exit(main.main())
+"""
 
 
 class Batch(Terminal):
+    program = (BIN / "nemoserve",)
+
     def __init__(self, folder, requests, **models):
         super().__init__()
         self.folder, self.output = folder, folder / "out.jsonl"
@@ -31,7 +42,7 @@ class Batch(Terminal):
     def begin(self, *flags, **environment):
         files = [self.folder / "in.jsonl", self.output, "--config", self.folder / "config.yaml"]
         self.start(
-            [BIN / "nemoserve", "batch", *files, *flags],
+            [*self.program, "batch", *files, *flags],
             self.folder,
             RAY_OVERRIDE_RESOURCES='{"CPU": 2}',
             **environment,
@@ -51,6 +62,16 @@ class Batch(Terminal):
             self.interrupt()
         assert self.process.wait() == 0, self.printed
         return [json.loads(line) for line in self.output.read_text().splitlines()]
+
+
+class CountingBatch(Batch):
+    """No request is known to kill real vLLM, so these run on the fake engine."""
+
+    program = (BIN / "python", "-c", ON_THE_FAKE_ENGINE)
+
+    def __init__(self, folder, prompts):
+        requests = [("/v1/completions", {"model": "m", "prompt": prompt}) for prompt in prompts]
+        super().__init__(folder, requests, m={"checkpoint": str(ATLAS.path)})
 
 
 def chats(count):
@@ -112,7 +133,15 @@ def test_killed_workers_and_a_killed_command_change_no_record(tmp_path):
         batch.interrupt()
     assert batch.done() < 2000
     batch.begin()
-    assert answers(batch.results()) == expected
+    records = batch.results()
+    assert answers(records) == expected
+
+    batch.begin("--restart")
+    undisturbed = batch.results()
+    assert "atlas: 2,000 lines in" in batch.printed
+    for record in records + undisturbed:
+        del record["response"]["body"]["created"]
+    assert records == undisturbed
 
 
 def test_every_kind_of_line_on_a_given_cluster(tmp_path, cluster):
@@ -152,3 +181,20 @@ def test_an_engine_that_cannot_start_stops_the_batch_with_the_cause(tmp_path):
         False,
         0,
     )
+
+
+def test_a_line_that_kills_the_engine_gets_an_error_and_the_rest_run(tmp_path):
+    prompts = ["poison" if n == 40 else "x" for n in range(200)]
+    batch = CountingBatch(tmp_path, prompts)
+    batch.begin()
+    records = batch.results()
+    error = records.pop(40)["error"]
+    assert (error["code"], error["line"]) == ("engine_failed", 41)
+    assert [each["response"]["body"]["choices"][0]["text"] for each in records] == [counted(4)] * 199
+
+
+def test_an_engine_that_always_dies_stops_the_batch_and_blames_no_line(tmp_path):
+    batch = CountingBatch(tmp_path, ["poison"] * 32)
+    batch.begin()
+    assert (batch.process.wait(), batch.done()) == (1, 0), batch.printed
+    assert ("keep failing" in batch.printed, "Traceback" in batch.printed) == (True, False), batch.printed

@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from nemoserve.batch.index import pending_chunks
 from nemoserve.batch.models import BatchModel
+from nemoserve.batch.suspects import DEATHS_TO_FIND_A_LINE
 from nemoserve.engine.devices import resolve_device
 from nemoserve.engine.options import engine_spec, sequences_at_once
 from nemoserve.errors import ConfigError, EngineError
@@ -28,7 +29,7 @@ from nemoserve_ray.hosted_engine import StartBackend
 from nemoserve_ray.placement import Placement, plan_placement
 
 CHUNK_LINES = 32
-MAX_RESTARTS = 3  # Of each worker. A line may be what kills them.
+MAX_RESTARTS = 3 * DEATHS_TO_FIND_A_LINE  # Of each worker, in one run.
 _BUFFERED_BYTES = 32 * 2**20  # Ray Data would otherwise read ahead until the object store is full.
 
 

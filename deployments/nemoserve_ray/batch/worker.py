@@ -6,13 +6,17 @@ import time
 import uuid
 from typing import Any, NamedTuple
 
+import ray
+
 from nemoserve.batch.lines import Line
 from nemoserve.batch.models import BatchModel
+from nemoserve.batch.suspects import Suspects
 from nemoserve.config import Device
 from nemoserve.engine.blocking import LoopThread
 from nemoserve.engine.calls import AdapterRef, Call, whole_answer
 from nemoserve.engine.options import EngineSpec
 from nemoserve.errors import EngineStartError, RefusedError
+from nemoserve_ray import ray_internals
 from nemoserve_ray.hosted_engine import HostedEngine, StartBackend
 
 COLUMN = "chunk"  # A block is one row, and that is one pickled chunk of lines or of their records.
@@ -28,6 +32,12 @@ class BatchWorker:
         self._model = model
         self._loop = LoopThread()
         self._engine = HostedEngine(model.args, device, f"batch_{uuid.uuid4().hex[:8]}", print)
+        notes = f"batch/{ray.get_runtime_context().get_actor_id()}"  # An actor keeps its id when it is restarted.
+        self._suspects = Suspects(
+            lambda lines: self._loop.run(self._answer_all(lines)),
+            lambda key: ray_internals.read_note(f"{notes}/{key}"),
+            lambda key, note: ray_internals.write_note(f"{notes}/{key}", note),
+        )
         self._start_error: EngineStartError | None = None
         adapters = [each for each in model.adapters.values() if isinstance(each, AdapterRef)]
         try:
@@ -39,11 +49,13 @@ class BatchWorker:
     def __call__(self, block: dict[str, Any]) -> dict[str, Any]:
         """Several threads call at once, which keeps the engine's batch full."""
         (chunk,) = block[COLUMN]
-        result = self._start_error or self._loop.run(self._answer_all(pickle.loads(chunk)))
+        result = self._start_error or Answered(
+            self._suspects.records_of(pickle.loads(chunk)), time.monotonic() - self._started_at
+        )
         return {COLUMN: [pickle.dumps(result)]}
 
-    async def _answer_all(self, lines: list[Line]) -> Answered:
-        return Answered(await asyncio.gather(*map(self._answer, lines)), time.monotonic() - self._started_at)
+    async def _answer_all(self, lines: list[Line]) -> list[bytes]:
+        return await asyncio.gather(*map(self._answer, lines))
 
     async def _answer(self, line: Line) -> bytes:
         adapter = None if line.adapter is None else self._model.adapters[line.adapter]
