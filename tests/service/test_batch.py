@@ -108,6 +108,7 @@ def test_after_ctrl_c_the_same_command_goes_on(tmp_path):
     assert answers(records) == expected
     assert set(kept) < set(batch.output.read_text().splitlines())
     assert f"atlas: {482 - len(kept)} lines in" in batch.printed
+    assert "Warning" not in batch.printed
     assert (refused["response"]["status_code"], refused["error"]["line"]) == (400, 481)
     assert "Line 482: There is no adapter 'jsn'. Did you mean 'json'?" in unknown["error"]["message"]
 

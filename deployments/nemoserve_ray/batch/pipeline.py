@@ -13,7 +13,7 @@ import pyarrow
 import ray
 from ray.data import ActorPoolStrategy, DataContext, Datasource, ExecutionResources, ReadTask
 from ray.data.block import BlockMetadata
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tqdm import tqdm
 
 from nemoserve.batch.index import pending_chunks
@@ -75,14 +75,11 @@ def answers_of(
     ]
     places = itertools.cycle(PlacementGroupSchedulingStrategy(group, 0, True) for group in groups)
     chunks_at_once = 1 + 2 * -(-capacity // CHUNK_LINES)  # A chunk holds its thread until its slowest line is done.
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     try:
         ray.get([group.ready() for group in groups])
         lines = ray.data.read_datasource(
-            _Pending(index, model.name),
-            override_num_blocks=1,
-            num_cpus=0,
-            ray_remote_args={"scheduling_strategy": here},
+            _Pending(index, model.name), override_num_blocks=1, num_cpus=0, label_selector=here
         )
         with warnings.catch_warnings(action="ignore"):  # Deprecated, but nothing else gives each actor its own group.
             answers = lines.map_batches(
