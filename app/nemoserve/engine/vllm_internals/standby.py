@@ -82,6 +82,9 @@ class _Standby:
 
 
 def _stand_by(orders: Any, worker_module: str | None) -> None:
+    from setproctitle import getproctitle
+
+    getproctitle()  # It finds room for a title only while the first variable is untouched, and vLLM rewrites several.
     from vllm.plugins import load_general_plugins
 
     import_module("vllm.v1.engine.core")
@@ -90,5 +93,5 @@ def _stand_by(orders: Any, worker_module: str | None) -> None:
         import_module(worker_module)
     with orders:
         environment, target, kwargs = orders.recv()
-    os.environ.update(environment.items() - os.environ.items())  # With all set anew, it could not set its title.
+    os.environ.update(environment)
     target(**kwargs)
