@@ -120,6 +120,7 @@ class ModelArgs(Section):
 
     device: Annotated[Literal["auto", "cuda", "cpu", "neuron"], BeforeValidator(_lower)] = "auto"
     accelerator_type: Text | None = None
+    node_resource: Text | None = None  # A custom resource of Ray's. Replicas go only to the nodes that have it.
     tensor_parallel_size: PositiveCount = 1
     pipeline_parallel_size: PositiveCount = 1
     devices_per_node: PositiveCount | None = None

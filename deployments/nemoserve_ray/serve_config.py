@@ -13,17 +13,12 @@ from ray.serve.schema import ServeDeploySchema
 from nemoserve.config import ADMIN_KEYS, API_KEYS, IngressArgs, ModelArgs, parse, section_of, unknown_key
 from nemoserve.errors import ConfigError, did_you_mean
 from nemoserve_ray.cards import builder_name
+from nemoserve_ray.serve_switches import LOCAL_SERVE_SWITCHES
 
 _BUILDERS = ("nemoserve_ray:build_ingress", "nemoserve_ray:build_model")
 TRITON_SERVICER = "nemoserve_ray.triton_servicer.add_to_server"
 # Serve puts the name into those of actors and log files.
 _MODEL_NAME = re.compile(r"[\w.-]+")
-LOCAL_SERVE_SWITCHES = {
-    "RAY_SERVE_ENABLE_HA_PROXY": "1",
-    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
-    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
-    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
-}
 
 
 class _StrictLoader(yaml.SafeLoader):

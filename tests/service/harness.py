@@ -19,7 +19,7 @@ import ray
 import yaml
 from ray.cluster_utils import Cluster
 
-from nemoserve_ray.serve_config import LOCAL_SERVE_SWITCHES
+from nemoserve_ray.serve_switches import LOCAL_SERVE_SWITCHES
 from tests.references import ATLAS, ROOT
 
 BIN = Path(sys.executable).parent

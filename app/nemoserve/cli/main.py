@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from nemoserve.cli.manifest_flags import add_manifest_flags
 from nemoserve.errors import NemoserveError
 
 _CHECKPOINT_HELP = "a .nemo file, a NeMo 2 or Megatron-Bridge folder, a Hub id, or an hf:// or s3:// address"
@@ -80,8 +81,14 @@ def build_parser() -> argparse.ArgumentParser:
     batch.add_argument("--address", help="a Ray cluster to run on (default: $RAY_ADDRESS, else a local one)")
     batch.add_argument("--restart", action="store_true", help="discard what OUTPUT holds")
 
-    _add_cluster_flags(command("manifest", "manifesting:run", "print a RayService, or a RayJob, for KubeRay"))
+    add_manifest_flags(command("manifest", "manifesting:run", "print a RayService, or a RayJob, for KubeRay"))
     _add_nemo_flags(command("deploy-triton", "deploying:run", "serve one model, with deploy_vllm_triton.py's flags"))
+
+    selftest = command("selftest", "selftest:run", "prove that serving works on this hardware")
+    selftest.add_argument("--tensor-parallel-size", type=int, default=1, metavar="N")
+    selftest.add_argument("--pipeline-parallel-size", type=int, default=1, metavar="N")
+    selftest.add_argument("--address", help="a Ray cluster to test on (default: $RAY_ADDRESS, else a local one)")
+    selftest.add_argument("--json", action="store_true", help="print JSON")
 
     status = command("status", "reporting:run", "show the models of a running service")
     status.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
@@ -104,28 +111,6 @@ def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="correct a recorded setting, such as seq_length=8192; may be repeated",
     )
-
-
-def _add_cluster_flags(parser: argparse.ArgumentParser) -> None:
-    flag = parser.add_argument
-    flag("config", nargs="?", default="serve_config.yaml", metavar="CONFIG")
-    flag("--name", help="default: nemoserve")
-    flag("--namespace")
-    flag("--image", help="one built from cluster/Dockerfile (default: nemoserve:VERSION)")
-    flag("--device", choices=("cuda", "cpu", "neuron"), help="what `device: auto` becomes (default: cuda)")
-    flag("--service-account")
-    flag("--keys-secret", help="holds NEMOSERVE_API_KEYS and NEMOSERVE_ADMIN_KEYS (default: nemoserve-keys)")
-    flag("--secret", action="append", dest="secrets", metavar="NAME", help="each key becomes a variable, as HF_TOKEN")
-    for name, form, summary in (
-        ("volume", "CLAIM:PATH[:ro]", "a claim to mount, in place of a default one if PATH is the same"),
-        ("node-selector", "LABEL=VALUE", "for the workers"),
-        ("toleration", "KEY[=VALUE][:EFFECT]", "for the workers"),
-        ("resource", "NAME=AMOUNT", "of each worker pod, such as memory=200Gi or vpc.amazonaws.com/efa=4"),
-    ):
-        flag(f"--{name}", action="append", default=[], metavar=form, help=f"{summary}; may be repeated")
-    flag("--redis", metavar="HOST:PORT", help="keep Ray's state there, so that replicas outlive the head")
-    flag("--in-place", action="store_true", help="start no second cluster for an upgrade")
-    flag("--batch", nargs=2, metavar=("INPUT", "OUTPUT"), help="print a RayJob that runs this batch")
 
 
 def _add_nemo_flags(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,8 @@ from nemoserve.errors import ConfigError
 from nemoserve_ray.cards import builder_name
 from nemoserve_ray.kubernetes.settings import ADAPTERS, CHECKPOINTS, Settings
 from nemoserve_ray.placement import USUAL_DEVICES_PER_NODE
-from nemoserve_ray.serve_config import LOCAL_SERVE_SWITCHES, TRITON_SERVICER
+from nemoserve_ray.serve_config import TRITON_SERVICER
+from nemoserve_ray.serve_switches import LOCAL_SERVE_SWITCHES
 
 HTTP_PORT, GRPC_PORT = 8000, 8001
 _DRAINING_SWITCH = "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S"  # A load balancer needs Serve's default.

@@ -5,14 +5,13 @@ vLLM has no public way to get its OpenAI app around an engine of one's own class
 
 import asyncio
 import itertools
-import json
 import pkgutil
 import uuid
 from argparse import Namespace
 from contextlib import AsyncExitStack
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -21,18 +20,17 @@ from vllm import SamplingParams, envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
-from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.lora.request import LoRARequest
 from vllm.ray.lazy_utils import is_in_ray_actor
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from nemoserve.engine.calls import INFERENCE_PATHS, Stats
+from nemoserve.engine.vllm_internals.command_line import parse_options
 from nemoserve.engine.vllm_internals.generation import ResumableLLM, let_answers_end_with_the_context
 from nemoserve.engine.vllm_internals.statistics import LastStep, RayMetrics
-from nemoserve.errors import ArgumentError, ConfigError, RefusedError, ReplicaLostError, did_you_mean
+from nemoserve.errors import ArgumentError, RefusedError, ReplicaLostError
 
 let_answers_end_with_the_context()
 
@@ -163,33 +161,3 @@ class VllmServer:
 def _has_route(app: Any, path: str) -> bool:
     scope = {"type": "http", "method": "POST", "path": path, "headers": []}
     return any(route.matches(scope)[0] is Match.FULL for route in app.routes)
-
-
-class _Parser(FlexibleArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ConfigError(f"args.engine: {message}.")
-
-
-def parse_options(options: dict[str, Any]) -> Namespace:
-    """Through vLLM's own command line, so that each option is read and checked exactly as it is there."""
-    parser = make_arg_parser(_Parser())
-    actions = parser._option_string_actions
-    words: list[str] = []
-    for key, value in options.items():
-        flag = f"--{key.replace('_', '-')}"
-        if flag not in actions:
-            known = [name[2:].replace("-", "_") for name in actions if name.startswith("--")]
-            raise ConfigError(f"args.engine.{key}: `vllm serve` has no such option.{did_you_mean(key, known)}")
-        if isinstance(value, bool) and actions[flag].nargs == 0:
-            words += [flag] if value else [negated for negated in [f"--no-{flag[2:]}"] if negated in actions]
-        elif isinstance(value, list) and actions[flag].nargs in ("+", "*"):
-            words += [flag, *map(_word, value)]
-        else:
-            words += [f"{flag}={_word(value)}"]
-    args: Namespace = parser.parse_args(words)
-    validate_parsed_serve_args(args)
-    return args
-
-
-def _word(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,8 @@
+"""The variables that nemoserve starts Serve's controller with. serve_config.yaml gives the reason for each."""
+
+LOCAL_SERVE_SWITCHES = {
+    "RAY_SERVE_ENABLE_HA_PROXY": "1",
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
+    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+}
