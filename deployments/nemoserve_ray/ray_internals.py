@@ -100,6 +100,13 @@ def free_resources_by_node() -> list[dict[str, float]]:
     return list(available_resources_per_node().values())
 
 
+def draining_nodes() -> set[str]:
+    """The hex ids of the nodes that Ray is draining. `ray.nodes()` lists them as alive, like any other."""
+    from ray._private.state import state
+
+    return set(state.get_draining_nodes())
+
+
 def local_cluster_is_running() -> bool:
     """`ray.init("auto")` would spend a minute on the address that a dead cluster left behind."""
     from ray._private.services import find_gcs_addresses
