@@ -1,16 +1,15 @@
 """What a config would run on: a running Ray cluster, or else the one that `serve run` would start on this machine."""
 
-import logging
 import os
 import subprocess
 from dataclasses import dataclass
 
 import psutil
-import ray
 
 from nemoserve.config import Device
-from nemoserve.errors import ConfigError
 from nemoserve_ray import ray_internals
+from nemoserve_ray.cluster_probe import ask_for_nodes
+from nemoserve_ray.cluster_probe import live_nodes as live_nodes
 from nemoserve_ray.placement import Resources
 
 # By Ray's names, in GiB. Where one name covers several sizes it is the largest, so that no sound config is refused.
@@ -52,24 +51,26 @@ class Hardware:
 
 
 def survey(address: str | None) -> Hardware:
-    address = (
-        address or os.environ.get("RAY_ADDRESS") or ("auto" if ray_internals.local_cluster_is_running() else "local")
-    )
+    """It contacts only a cluster that it is told of, by `address` or RAY_ADDRESS."""
+    address = _meant_address(address)
     if address == "local":
         return Hardware(
             "this machine", [ray_internals.local_resources()], psutil.virtual_memory().total, _local_gpu_memory()
         )
-    try:
-        with ray.init(address, logging_level=logging.ERROR, log_to_driver=False):
-            return Hardware("the running cluster", live_nodes())
-    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        raise ConfigError(
-            f"Cannot reach the Ray cluster at {address}: {error}. Check --address or RAY_ADDRESS."
-        ) from None
+    return Hardware("the running cluster", ask_for_nodes(address))
 
 
-def live_nodes() -> list[Resources]:
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+def require_reachable(address: str) -> None:
+    """Raises ConfigError within seconds where `ray.init(address)` would wait for minutes. It takes "auto" too."""
+    address = _meant_address(address)
+    if address != "local":
+        ask_for_nodes(address)
+
+
+def _meant_address(address: str | None) -> str:
+    if address and address != "auto":
+        return address
+    return os.environ.get("RAY_ADDRESS") or address or "local"  # To Ray as well, the variable says what "auto" means.
 
 
 def _local_gpu_memory() -> float | None:

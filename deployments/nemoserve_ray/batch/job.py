@@ -17,6 +17,7 @@ from nemoserve.config import ModelArgs
 from nemoserve.engine.running import start_vllm
 from nemoserve.errors import ConfigError, EngineError, NemoserveError, did_you_mean
 from nemoserve_ray.batch.pipeline import answers_of
+from nemoserve_ray.hardware import require_reachable
 from nemoserve_ray.hosted_engine import StartBackend
 from nemoserve_ray.placement import ON_THE_HEAD
 
@@ -76,6 +77,7 @@ def _joined(model: str, adapter: str | None) -> str:
 
 
 def _connect(address: str) -> None:
+    require_reachable(address)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     for name, value in _QUIET_LOCAL_RAY.items() if address == "local" else ():
