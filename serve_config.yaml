@@ -16,6 +16,11 @@ controller_options:
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       # HAProxy reloads whenever the deployments change, and cuts the requests that it began before after this long.
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+      # On a busy machine HAProxy starts slowly. Serve would kill it after 15 s, and `serve run` would fail.
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "60"
+      RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S: "60"
+      # Serve replaces a dead HAProxy after three failed checks, which would be 10 s apart.
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"
       # Lets Ctrl-C end at once. Remove it behind a load balancer, which needs the time to stop sending.
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "0"
 
