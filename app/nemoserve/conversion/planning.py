@@ -9,6 +9,7 @@ from typing import Any
 from nemoserve.checkpoint.architecture import Architecture, read_architecture, refuse_other_models
 from nemoserve.checkpoint.blobs import Blob, Tree
 from nemoserve.checkpoint.container import Container, adapter_error, config_text, open_container
+from nemoserve.checkpoint.damage import malformed
 from nemoserve.checkpoint.locations import Located, store_of
 from nemoserve.checkpoint.prompts import PromptFormat, read_prompt_format
 from nemoserve.checkpoint.retrieval import PAIR_TEMPLATE, Retrieval
@@ -16,6 +17,7 @@ from nemoserve.checkpoint.settings import Settings, count
 from nemoserve.checkpoint.tokenizers.discovery import find_tokenizer, tokenizer_files
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
 from nemoserve.checkpoint.weights.per_rank import RankLayout
+from nemoserve.config import WeightStorage
 from nemoserve.conversion import documents
 from nemoserve.conversion.families import Family, choose_family, named_family
 from nemoserve.conversion.mapping import embedding_rows, map_weights
@@ -85,6 +87,31 @@ def tokenizer_at(location: str | Path | None) -> dict[str, Any]:
     return (
         {} if location is None else {"tokenizer": tokenizer_files(str(location)), "tokenizer_location": str(location)}
     )
+
+
+def require_options_suit_hugging_face(located: Located, options: Options, storage: WeightStorage = "auto") -> None:
+    """A Hugging Face model is not converted, so an option that only a conversion applies is refused."""
+    assert not isinstance(located.content, Blob)
+
+    def refusal(setting: str, remedy: str) -> ConfigError:
+        return ConfigError(
+            f"{located.name} is a Hugging Face model, which is used as it is, so {setting} cannot apply. {remedy}"
+        )
+
+    if options.tokenizer is not None:
+        raise refusal("`tokenizer`", "Leave it out, or put that tokenizer's files in a copy of the model's folder.")
+    if options.overrides:
+        raise refusal("`overrides`", "Leave it out. To change config.json, use `engine: {hf_overrides: {...}}`.")
+    if options.training_config is not None:
+        raise refusal("`training_config`", "Leave it out: the model's config.json is what counts.")
+    if storage == "memory" and "://" in located.name:
+        raise refusal("`weight_storage: memory`", "Leave it out to have the model copied into the cache.")
+    if options.model_type is not None:
+        config = located.content["config.json"]
+        with malformed(config.name):
+            recorded = config.json().get("model_type")
+        if recorded != options.model_type:
+            raise refusal(f"`model_type: {options.model_type}`", f"Leave it out: its config.json says {recorded!r}.")
 
 
 @dataclass(frozen=True)
