@@ -1,15 +1,39 @@
-"""The Ray Serve applications of nemoserve. The builders load on first use, because they bring Ray with them."""
+"""The Ray Serve applications of nemoserve.
 
-from importlib import import_module
+The builders import what they need only once they have checked the releases of Ray and vLLM. With another release,
+such an import could fail, and say nothing of why.
+"""
+
 from typing import TYPE_CHECKING, Any
 
+from nemoserve.errors import ConfigError
+from nemoserve.versions import require_pinned_versions
+
 if TYPE_CHECKING:
-    from nemoserve_ray.applications import build_ingress, build_model
+    from ray.serve import Application
 
 __all__ = ["build_ingress", "build_model"]
 
 
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("nemoserve_ray.applications"), name)
+def build_ingress(args: dict[str, Any]) -> "Application":
+    try:
+        require_pinned_versions()
+    except ConfigError as error:
+        from nemoserve_ray.refusal import refuse_to_start
+
+        return refuse_to_start(str(error))
+    from nemoserve_ray import applications
+
+    return applications.build_ingress(args)
+
+
+def build_model(args: dict[str, Any]) -> "Application":
+    from ray.serve.exceptions import RayServeException
+
+    try:
+        require_pinned_versions()
+    except ConfigError as error:
+        raise RayServeException(str(error)) from None  # Serve retries any other exception, and shows its traceback.
+    from nemoserve_ray import applications
+
+    return applications.build_model(args)

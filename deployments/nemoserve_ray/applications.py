@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
@@ -16,15 +17,19 @@ from nemoserve.engine.options import engine_spec, sequences_at_once
 from nemoserve.engine.running import start_vllm
 from nemoserve.engine.shapes import ModelShape
 from nemoserve.errors import NemoserveError
+from nemoserve.versions import require_pinned_versions
 from nemoserve_ray import ray_internals
 from nemoserve_ray.autoscaling import autoscaling_config, ingress_autoscaling
-from nemoserve_ray.cards import CONVERTER, REPLICA, ModelCard, preparation_key
+from nemoserve_ray.cards import CONVERTER, INGRESS, REPLICA, ModelCard, preparation_key
 from nemoserve_ray.converter import Converter
 from nemoserve_ray.hardware import live_nodes
 from nemoserve_ray.hosted_engine import StartBackend
+from nemoserve_ray.ingress.access import has_api_keys, is_loopback, open_to_a_network
+from nemoserve_ray.ingress.cluster import host_of
 from nemoserve_ray.ingress.deployment import Ingress
 from nemoserve_ray.placement import ON_THE_HEAD, plan_placement
 from nemoserve_ray.preparation import prepare_model
+from nemoserve_ray.refusal import refuse_to_start
 from nemoserve_ray.replica import Replica
 from nemoserve_ray.routing import AffinityRouter
 
@@ -33,24 +38,39 @@ _INGRESS_REQUESTS = 100_000  # Each model bounds its own queue.
 _CONVERTER_REQUESTS = 1000  # Each ingress keeps one open.
 _NO_ACCESS_LOG = {"enable_access_log": False}
 # Between deployments Serve carries 4 MB at most, which a batch of embeddings or an image passes.
-_LARGE_MESSAGES = {"runtime_env": {"env_vars": {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30)}}}
+_LARGE_MESSAGES = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30)}
+_MIDDLEWARE_VARIABLE = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
 
 
 def build_ingress(args: dict[str, Any]) -> serve.Application:
     try:
+        require_pinned_versions()
         ingress = parse(IngressArgs, args)
+        placement = ON_THE_HEAD if ingress.on_head else {"num_cpus": 1}
+        _require_keys_if_exposed(ingress, placement)
     except NemoserveError as error:
-        print(f"nemoserve: the ingress failed: {error}")  # There will be no ingress to say so.
-        raise RayServeException(str(error)) from None
+        return refuse_to_start(str(error))
+    middleware = os.environ.get(_MIDDLEWARE_VARIABLE) or "nemoserve_ray.ingress.headers.middleware"  # A user's stays.
     return serve.deployment(
         Ingress,
-        name="Ingress",
-        ray_actor_options=(ON_THE_HEAD if ingress.on_head else {"num_cpus": 1}) | _LARGE_MESSAGES,
+        name=INGRESS,
+        ray_actor_options=placement
+        | {"runtime_env": {"env_vars": _LARGE_MESSAGES | {_MIDDLEWARE_VARIABLE: middleware}}},
         autoscaling_config=ingress_autoscaling(ingress, len(os.sched_getaffinity(0))),
         max_ongoing_requests=_INGRESS_REQUESTS,
         graceful_shutdown_timeout_s=_INGRESS_DRAIN_S,
         max_surge_percent=100,
     ).bind(ingress)
+
+
+def _require_keys_if_exposed(ingress: IngressArgs, placement: dict[str, Any]) -> None:
+    """The ingress checks this again as it starts. But if it fails only then, Serve holds the requests for it."""
+    details = ray_internals.running_serve_details()
+    if details is None or ingress.allow_anonymous or is_loopback(host := host_of(details)):
+        return
+    # The builder may run on another node than the ingress will, and that node's environment is the one that counts.
+    if not ray.get(ray.remote(has_api_keys).options(**placement).remote()):
+        raise open_to_a_network(host)
 
 
 def build_model(args: dict[str, Any]) -> serve.Application:
@@ -61,6 +81,7 @@ def build_model(args: dict[str, Any]) -> serve.Application:
 def build_model_on(start_backend: StartBackend, args: dict[str, Any]) -> serve.Application:
     """`build_model` for any engine, so that what lies around the engine can be tested and measured alone."""
     try:
+        require_pinned_versions()
         model = parse(ModelArgs, args)
         device = resolve_device(model)
         folder, shape, converted = prepare_model(model, preparation_key(args))
@@ -74,12 +95,16 @@ def _bind(
     args: ModelArgs, device: Device, folder: Path, shape: ModelShape, converted: bool, start_backend: StartBackend
 ) -> serve.Application:
     placement = plan_placement(args, device, live_nodes())
+    spec = engine_spec(args, device, folder, shape, stage_bundles=placement.stage_bundles)
+    capacity = sequences_at_once(args, device)
+    slots = spec.options["max_loras"] if args.has_adapters else 0
+    may_lack_slots = args.has_adapters and (args.adapter_dir is not None or len(args.adapters) >= slots)
     card = ModelCard(
         build=uuid.uuid4().hex,
         max_model_len=shape.served_length(args) or None,
         min_replicas=args.autoscaling.min_replicas,
         max_replicas=args.autoscaling.most_replicas,
-        capacity=sequences_at_once(args, device),
+        capacity=capacity,
         max_queued_requests=args.max_queued_requests,
         max_wait_s=args.max_wait_s,
         max_retries=args.max_retries,
@@ -88,18 +113,19 @@ def _bind(
         max_upload_bytes=args.max_adapter_bytes if args.adapter_dir else None,
         lora_uids=args.lora_uids,
         triton=args.triton.model_dump(),
+        adapter_slots=slots,
+        kept_for_base=max(1, capacity // 4) if may_lack_slots else 0,
     )
-    spec = engine_spec(args, device, folder, shape, stage_bundles=placement.stage_bundles)
     replica = serve.deployment(
         Replica,
         name=REPLICA,
         user_config=asdict(card),
-        ray_actor_options=placement.actor_options | _LARGE_MESSAGES,
+        ray_actor_options=placement.actor_options | {"runtime_env": {"env_vars": _LARGE_MESSAGES}},
         placement_group_bundles=placement.bundles,
         placement_group_strategy=placement.strategy,
         autoscaling_config=autoscaling_config(args, device),
         # Requests beyond a batch wait in the ingress, where a new replica can still take them.
-        max_ongoing_requests=card.capacity,
+        max_ongoing_requests=card.capacity + card.kept_for_base,
         graceful_shutdown_timeout_s=args.drain_timeout_s,
         health_check_period_s=2,
         request_router_config=RequestRouterConfig(request_router_class=AffinityRouter),

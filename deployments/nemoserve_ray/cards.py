@@ -8,7 +8,8 @@ from typing import Any
 
 from nemoserve_ray.placement import Placement
 
-CONVERTER, REPLICA = "Converter", "Replica"
+CONVERTER, INGRESS, REPLICA = "Converter", "Ingress", "Replica"
+SELFTEST_PREFIX = "nemoserve-selftest-"  # Of an application that is no model of the service beside which it runs.
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class ModelCard:
     max_upload_bytes: int | None = None  # None if it has no `adapter_dir`.
     lora_uids: Sequence[str] = ()
     triton: dict[str, Any] = field(default_factory=dict)
+    adapter_slots: int = 0  # Adapters that can be in one batch.
+    kept_for_base: int = 0  # Requests that one replica takes beyond `capacity`, so that the base always finds room.
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "ModelCard":

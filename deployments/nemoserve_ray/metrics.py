@@ -55,13 +55,13 @@ class RequestMetrics:
     def adapter(self, hit: bool) -> None:
         self._adapters.inc(tags=self._tags | {"result": "hit" if hit else "miss"})
 
-    def state(self, *, can_answer: bool, replicas: int, in_flight: int, queued: int) -> None:
+    def state(self, *, can_answer: bool, replicas: int, in_flight: int, queued: float) -> None:
         _gauge("model_ready", "1 if the model can answer, or is at zero replicas by choice.").set(
             can_answer, self._tags
         )
         _gauge("replicas", "Running replicas.").set(replicas, self._tags)
         _gauge("requests_in_flight", "Requests that this ingress holds.").set(in_flight, self._tags)
-        _gauge("queued_requests", "Those of them that no replica has room for.").set(queued, self._tags)
+        _gauge("queued_requests", "This ingress's share of those that no replica has room for.").set(queued, self._tags)
 
 
 class ConversionMetrics:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import uuid
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from contextvars import copy_context
 from dataclasses import replace
 from logging.handlers import MemoryHandler
@@ -20,6 +20,14 @@ _NOTES_NAMESPACE = "nemoserve"
 async def serve_details() -> dict[str, Any]:
     """`serve.status()` blocks, and leaves out each application's config and each replica's node."""
     return dict(await _controller().get_serve_instance_details.remote())
+
+
+def running_serve_details() -> dict[str, Any] | None:
+    """`serve_details` for a caller with no event loop, who may be building an application before Serve has started."""
+    from ray.serve.context import _get_global_client
+
+    client = _get_global_client(raise_if_no_controller_running=False) if ray.is_initialized() else None
+    return None if client is None else dict(client.get_serve_details())
 
 
 async def unlisted_deployment(application: str, deployment: str) -> tuple[Any, int] | None:
@@ -51,6 +59,30 @@ def new_handle(application: str, deployment: str) -> Any:
     return client.get_handle(deployment, application, check_exists=False)
 
 
+def connect(handle: Any) -> None:
+    """Have a handle learn its replicas now. It would wait for its first call, when the controller may be away."""
+    handle._init_router()
+
+
+def knows_a_replica(handle: Any) -> bool:
+    """A router drops a replica that it finds dead, without waiting for the controller to say so."""
+    router = handle._init_router()._asyncio_router.request_router
+    return router is not None and bool(router.curr_replicas)
+
+
+def counted_as_queued(handle: Any) -> AbstractContextManager[None]:
+    """Serve scales on the requests in a handle's queue. This adds one that waits outside it."""
+    metrics = handle._init_router()._asyncio_router._metrics_manager
+    queued: AbstractContextManager[None] = metrics.wrap_queued_request(is_retry=True, num_curr_replicas=1)
+    return queued
+
+
+def has_replicas_named(deployment: str) -> bool:
+    """Serve's status lists no deployments of an application that is being built, but their actors' names tell."""
+    names = (actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True))
+    return any(name.startswith("SERVE_REPLICA::") and f"#{deployment}#" in name for name in names)
+
+
 def call_apart(handle: Any, *arguments: Any) -> Any:
     """Calls made for one client's request share an id. If two of them wait at once, Serve's router spins for ever."""
     from ray.serve.context import _get_serve_request_context, _serve_request_context
@@ -64,6 +96,11 @@ def call_apart(handle: Any, *arguments: Any) -> Any:
 def forget_requests_by_key(router: Any) -> None:
     """A router files each request that has a key, body and all, and only Serve's own multiplexing takes it out."""
     router._pending_requests_by_model_id.clear()
+
+
+def back_off_between_tries(pending_request: Any) -> None:
+    """Without this flag, which Serve's own routers set, Serve spins while every replica is full."""
+    pending_request.routing_context.should_backoff = True
 
 
 async def hang_up_when_dead(replica: Any) -> None:

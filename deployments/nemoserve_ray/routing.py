@@ -1,13 +1,18 @@
 """Serve's side of `affinity`: a router that tries the replicas in that order."""
 
 import asyncio
+import logging
 from collections import Counter
+from functools import partial
 from typing import Any
 
 from ray.serve.request_router import RequestRouter
 
+from nemoserve.background import keep_running
 from nemoserve_ray import ray_internals
 from nemoserve_ray.affinity import Ranking
+
+logger = logging.getLogger("ray.serve")
 
 
 class AffinityRouter(RequestRouter):
@@ -22,7 +27,8 @@ class AffinityRouter(RequestRouter):
     def update_replicas(self, replicas: list[Any]) -> None:
         before, self._known = self._known, {replica.replica_id: replica for replica in replicas}
         for gone in before.keys() - self._known.keys():
-            task = asyncio.create_task(ray_internals.hang_up_when_dead(before[gone]))
+            hang_up = partial(ray_internals.hang_up_when_dead, before[gone])
+            task = keep_running(hang_up, "hangs up on a lost replica", logger)
             self._farewells.add(task)
             task.add_done_callback(self._farewells.discard)
         super().update_replicas(replicas)
@@ -34,7 +40,7 @@ class AffinityRouter(RequestRouter):
         if pending_request is not None:
             key = pending_request.metadata.multiplexed_model_id
             ray_internals.forget_requests_by_key(self)
-            pending_request.routing_context.should_backoff = True  # Else Serve spins while every replica is full.
+            ray_internals.back_off_between_tries(pending_request)
         ranked = self._ranking.of(key, loads)
         self._chosen.update(ranked[:1])
         return [[replicas[name]] for name in ranked]

@@ -103,18 +103,26 @@ def test_the_base_and_both_adapters_answer_at_once_each_in_its_own_way(service):
     assert answers == [(name, chat["input_ids"], chat["answer"]) for name, chat in asked]
 
 
-def test_a_busy_replica_which_may_merge_events_loses_no_token(service):
-    request = {"prompt": ATLAS.expected["prompts"][0]["input_ids"], "max_tokens": 150, "ignore_eos": True}
+def test_a_busy_replica_merges_events_and_loses_no_token(service):
+    """One word is all that the model may say, so the whole text is known, however the batches round."""
+    prompt = ATLAS.expected["prompts"][0]
+    word, word_id = " " + prompt["greedy_text"].split()[1], prompt["greedy_ids"][1]
 
-    def streamed(_):
-        with service.stream("atlas", **request, stream_options={"include_usage": True}) as received:
+    def streamed(fields):
+        with service.stream("atlas", prompt["input_ids"], ignore_eos=True, **fields) as received:
             return list(received)
 
-    with ThreadPoolExecutor(24) as pool:
-        streams = list(pool.map(streamed, range(24)))
-    assert {each[-2]["usage"]["completion_tokens"] for each in streams} == {150}
-    assert all(text_of(each).startswith(ATLAS.expected["prompts"][0]["greedy_text"]) for each in streams)
-    assert {each[-3]["choices"][0]["finish_reason"] for each in streams} == {"length"}
+    def some_were_merged():
+        with ThreadPoolExecutor(32) as pool:
+            repeated = pool.map(streamed, [{"max_tokens": 150, "allowed_token_ids": [word_id]}] * 24)
+            greedy = pool.map(streamed, [{"max_tokens": len(prompt["greedy_ids"])}] * 8)
+            repeated, greedy = list(repeated), list(greedy)
+        assert {text_of(each).strip() for each in repeated} == {(word * 150).strip()}
+        assert {text_of(each) for each in greedy} == {prompt["greedy_text"]}
+        assert {each[-2]["choices"][0]["finish_reason"] for each in repeated} == {"length"}
+        return any(len(each) < 150 for each in repeated)
+
+    wait_for(some_were_merged, lambda: "no event held several tokens", 120)
 
 
 def test_a_clients_own_stop_joins_the_models(service):

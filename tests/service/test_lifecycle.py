@@ -1,5 +1,6 @@
 """Placement, failures, scaling and updates on a real Ray cluster with logical devices and the counting engine."""
 
+import contextlib
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ import pytest
 import ray
 
 from tests.fake_engine import counted
-from tests.references import ATLAS, ZARR, run_cli
+from tests.references import ATLAS, ZARR, Reference, run_cli
 from tests.service.harness import alive, free_port, janitors_of, text_of, wait_for
 
 pytestmark = pytest.mark.slow
@@ -35,6 +36,10 @@ def answer(cluster, name, **fields):
     response = cluster.complete(name, **fields)
     assert response.status_code == 200, response.text
     return response.json()["choices"][0]["text"]
+
+
+def status(cluster):
+    return cluster.http.get("/status").json()
 
 
 def test_placement_on_gpus_and_neuron(cluster, capsys):
@@ -220,12 +225,76 @@ def test_the_ingress_scales_out_with_load_and_in_again(cluster, tmp_path):
         held = [pool.submit(answer, cluster, "busy", user=str(tmp_path / "gate")) for _ in range(8)]
         try:
             cluster.wait_until("busy", lambda model: model["in_flight"] > 0)
-            wait_for(lambda: ingresses() == 2 and cluster.models()["busy"]["in_flight"] == 0)  # The new one answers.
+            wait_for(lambda: ingresses() == 2 and status(cluster)["ingress_replicas"] == 2)
+            # HAProxy sends these to the new one, which holds nothing itself.
+            wait_for(lambda: {cluster.models()["busy"]["in_flight"] for _ in range(10)} == {8}, cluster.models, 60)
         finally:
             (tmp_path / "gate").touch()
         assert [each.result() for each in held] == [counted(4)] * 8
     wait_for(lambda: ingresses() == 1)
     assert answer(cluster, "busy") == counted(4)
+
+
+def test_the_base_is_answered_while_requests_wait_for_a_slot_and_scaling_counts_them(cluster, tmp_path):
+    adapters = {name: str(Reference(f"atlas-{name}").path) for name in ("json", "pirate")}
+    # Two requests fit into a replica. Only if the six in the ingress count too does the load pass the target.
+    scaling = {"max_replicas": 2, "target_ongoing_requests": 6, **QUICK}
+    engine = {"max_num_seqs": 2, "max_loras": 1}
+    cluster.deploy(builder=FAKE, slots={"adapters": adapters, "engine": engine, "autoscaling": scaling})
+    for name in adapters:
+        answer(cluster, f"slots:{name}")
+    gate = tmp_path / "gate"
+    with ThreadPoolExecutor(9) as pool:
+        try:
+            held = [pool.submit(answer, cluster, f"slots:{name}", user=str(gate)) for name in list(adapters) * 4]
+            cluster.wait_until("slots", lambda model: model["in_flight"] == 8)
+            assert pool.submit(answer, cluster, "slots").result(60) == counted(4)
+            wait_for(lambda: cluster.models()["slots"]["replicas"]["target"] == 2, cluster.models, 60)
+        finally:
+            gate.touch()
+        assert [each.result() for each in held] == [counted(4)] * 8
+
+
+def test_while_the_controller_is_silent_replicas_serve_and_waits_end(cluster):
+    asleep = {"autoscaling": {"min_replicas": 0}, "max_wait_s": 1}
+    cluster.deploy(builder=FAKE, unasked={"max_wait_s": 1}, asleep=asleep)
+    cluster.wait_for_replicas("unasked", 1)
+    cluster.wait_for_phase("asleep", "idle")
+    (controller,) = cluster.processes("ray::ServeController")
+
+    def complete(name):
+        return cluster.http.post("/v1/completions", json={"model": name}, timeout=60)
+
+    controller.suspend()
+    try:
+        assert complete("unasked").status_code == 200
+        assert "max_wait_s" in complete("asleep").json()["error"]["message"]
+        wait_for(lambda: status(cluster)["stale"], timeout=60)
+        cluster.replicas("unasked")[0].kill()
+        wait_for(lambda: "controller does not answer" in complete("unasked").text, timeout=60)
+    finally:
+        controller.resume()
+    wait_for(lambda: not status(cluster)["stale"])
+    cluster.wait_for_phase("unasked", "ready")
+
+
+@pytest.mark.parametrize("header", ["X-Request-Id", "X-Request-Timeout-Seconds", "serve_multiplexed_model_id"])
+def test_a_header_that_is_not_utf8_is_dropped(cluster, header):
+    if not cluster.http_is_up():
+        cluster.deploy(builder=FAKE)
+    response = cluster.http.get("/v1/models", headers={header: b"caf\xe9"})
+    assert response.status_code == 200
+    assert response.headers["x-request-id"].isascii()
+
+
+def test_a_killed_haproxy_is_replaced(cluster):
+    cluster.deploy(builder=FAKE)
+    (manager,) = cluster.processes("ray::HAProxyManager")
+    for haproxy in manager.children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            haproxy.kill()
+    wait_for(lambda: not alive(manager))
+    wait_for(cluster.http_is_up)
 
 
 def test_a_request_that_kills_replicas_is_given_up(cluster):

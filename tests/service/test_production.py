@@ -8,6 +8,9 @@ import re
 import resource
 import socket
 import subprocess
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import grpc
@@ -15,15 +18,20 @@ import httpx
 import pytest
 import tritonclient.grpc as grpcclient
 import yaml
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
+from nemoserve.config import ModelArgs
+from nemoserve.engine.options import engine_spec
+from nemoserve.engine.vllm_internals.server import parse_options
 from nemoserve_ray.serve_config import single_model_config
 from tests.programs import program
 from tests.references import ATLAS, ROOT, Reference
 from tests.service.harness import BIN, PATIENCE_S, Terminal, alive, free_port, titled, wait_for
+from tests.serving.test_placement import LLAMA_8B
 from tests.triton_inputs import inputs_for, texts
 
 KEY, ADMIN_KEY, RAY_TOKEN, CONFIDENCE = "key-7c1f0e", "admin-93ab5d", "token-41d8e2", "confidential-words"
@@ -101,18 +109,41 @@ def test_what_listens_beyond_loopback_wants_a_key_or_rays_token(service):
     assert len(ports) > 1
 
 
-def test_no_request_reads_a_file_or_fetches_a_url(service):
-    with socket.create_server(("127.0.0.1", 0)) as bait:
-        for url in (f"http://127.0.0.1:{bait.getsockname()[1]}/a.png", (ROOT / "README.md").as_uri()):
-            messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
-            assert service.http.post(
-                "/v1/chat/completions", json={"model": "atlas", "messages": messages}
-            ).is_client_error
-        bait.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            bait.accept()
-    for path in ("/v1/load_lora_adapter", "/sleep", "/collective_rpc", "/reset_prefix_cache", "/invocations"):
-        assert service.http.post(path, json={"model": "atlas"}).status_code == 404
+@pytest.mark.parametrize("source", ["url", "file"])
+def test_an_engine_fetches_no_image_unless_its_config_allows_that(source, tmp_path):
+    """No model here takes images, so this asks vLLM's own fetcher, with the options that an engine is given."""
+    from vllm.multimodal.media.connector import MediaConnector
+
+    def fetch(url, engine):
+        args = ModelArgs(checkpoint="none", engine=engine)
+        spec = engine_spec(args, "cpu", tmp_path, LLAMA_8B, stage_bundles=None)
+        options = parse_options(spec.options)
+        connector = MediaConnector(
+            allowed_local_media_path=options.allowed_local_media_path,
+            allowed_media_domains=options.allowed_media_domains,
+        )
+        return connector.fetch_image(url)
+
+    Image.new("RGB", (3, 2)).save(tmp_path / "a.png")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url, leave = {
+            "url": (f"http://127.0.0.1:{server.server_port}/a.png", {"allowed_media_domains": ["127.0.0.1"]}),
+            "file": ((tmp_path / "a.png").as_uri(), {"allowed_local_media_path": str(tmp_path)}),
+        }[source]
+        try:
+            assert fetch(url, leave).size == (3, 2)
+            with pytest.raises(Exception, match="allowed"):
+                fetch(url, {})
+        finally:
+            server.shutdown()
+
+
+def test_vllms_other_routes_are_refused_by_the_ingress(service):
+    for path in ("/v1/load_lora_adapter", "/sleep", "/collective_rpc", "/scale_elastic_ep", "/invocations"):
+        refusal = service.http.post(path, json={"model": "atlas", "prompt": "a"})
+        assert refusal.status_code == 404
+        assert refusal.json()["error"]["code"] == "unknown_route"
 
 
 def test_requests_past_the_limits_are_refused_under_a_cap_on_memory(service):

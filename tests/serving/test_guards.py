@@ -1,13 +1,17 @@
 """Keys and limits, over the counting engine with no Ray."""
 
 import json
+import threading
+from urllib.parse import unquote
 
 import httpx
 import pytest
 from starlette.routing import Mount
 
 from nemoserve.config import IngressArgs, Limits
+from nemoserve.engine.calls import Frame, Head
 from nemoserve.errors import ConfigError
+from nemoserve_ray.ingress import bodies
 from nemoserve_ray.ingress.access import Access, warnings_at_start
 from nemoserve_ray.ingress.routes import http_app
 from nemoserve_ray.serve_config import models_of, single_model_config
@@ -119,3 +123,76 @@ async def test_tritons_routes_have_the_same_limits(path):
     many = {"inputs": [prompts]} if path.endswith("infer") else {"prompts": ["a"] * 7}
     for body, limit in ((json.dumps(many), "max_prompts"), (json.dumps({"inputs": [[]] * 2000}), "max_body_bytes")):
         assert f"limits.{limit}" in (await guarded()[1].post(path, content=body)).json()["error"]
+
+
+@pytest.mark.parametrize("route", ["infer", "generate", "generate_stream"])
+@pytest.mark.parametrize("depth", [5, 300, 100_000])
+async def test_tritons_routes_have_the_depth_limit(route, depth):
+    app = http_app({"m": service(None)[0]}, limits=Limits(max_json_depth=5))
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://ingress")
+    refusal = await client.post(f"/v2/models/m/{route}", content=b'{"x": ' + b"[" * depth + b"]" * depth + b"}")
+    assert refusal.status_code == 400
+    assert "limits.max_json_depth" in refusal.json()["error"]
+
+
+@pytest.mark.parametrize("length", [b"many", b"-1", b"1e3", b"\xe9", b"9" * 5000], ids=lambda length: str(length[:5]))
+@pytest.mark.parametrize("path", ["/v1/completions", "/v2/models/m/generate"])
+async def test_a_content_length_that_is_no_length(path, length):
+    refusal = await guarded()[1].post(path, content=b"{}", headers={"Content-Length": length})
+    assert refusal.status_code == 400
+    assert "Content-Length" in refusal.text
+
+
+@pytest.mark.parametrize("odd", [b"\xe9", b"\xff\xfe", b"[", b"\xc3\xa9", b"%00", b"%E9", b"\xb2"])
+async def test_odd_bytes_in_a_header_a_path_or_a_query_are_no_server_error(keys, odd):
+    async def call_replica(call):
+        yield Frame(Head(200, b"application/json", "engine", None), b"{}", [], True)
+
+    app = http_app({"m": service(call_replica)[0]}, Access())
+    names = [b"host", b"x-request-id", b"authorization", b"content-type", b"inference-header-content-length"]
+    changes = [{"headers": [(name, odd), (b"authorization", b"Bearer first")]} for name in names]
+    changes.append({"query_string": odd})
+    statuses = set()
+
+    async def receive():
+        return {"type": "http.request", "body": b'{"model": "m"}'}
+
+    async def send(message):
+        statuses.add(message.get("status", 200))
+
+    for method, path in every_route(app.routes):
+        for suffix in ("", "/", unquote(odd)):
+            scope = {"type": "http", "method": method, "path": path + suffix, "query_string": b""}
+            scope |= {"headers": [(b"authorization", b"Bearer first")], "server": ("ingress", 80)}
+            for change in changes:
+                await app(scope | change, receive, send)
+    assert max(statuses) < 500
+
+
+@pytest.mark.parametrize("prefix", ["/v", "/llm"])
+async def test_below_a_route_prefix_adapters_still_need_the_admin_key(keys, prefix):
+    transport = httpx.ASGITransport(guarded()[0], root_path=prefix)
+    client = httpx.AsyncClient(
+        transport=transport, base_url="http://ingress", headers={"Authorization": "Bearer first"}
+    )
+    assert (await client.get(f"{prefix}/v1/models")).status_code == 200
+    assert (await client.delete(f"{prefix}/v1/models/m/adapters/a")).status_code == 401
+    assert (await client.delete("/v1/models/m/adapters/a")).status_code == 401
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v2/models/m/infer", "/v2/models/m/generate"])
+async def test_a_large_body_is_checked_off_the_event_loop(path, monkeypatch):
+    threads = []
+    monkeypatch.setattr(bodies, "require_shallow", lambda *_: threads.append(threading.current_thread()))
+    await service(None)[1].post(path, json={"x": "x" * 1_000_000})
+    (thread,) = threads
+    assert thread is not threading.current_thread()
+
+
+async def test_the_openapi_document_has_every_route():
+    app, client = guarded()
+    paths = (await client.get("/openapi.json")).json()["paths"]
+    described = {(method.upper(), path) for path, operations in paths.items() for method in operations}
+    routed = {(method, route.path_format) for route in app.routes for method in route.methods - {"HEAD"}}
+    assert described == routed
+    assert {path for path, operations in paths.items() if operations.get("get", {}).get("security") == []} == PROBES

@@ -58,6 +58,14 @@ async def test_one_that_fails_to_load_evicts_nothing_and_keeps_no_slot():
     assert await engine.use("good")
 
 
+async def test_a_load_that_fails_after_its_client_left_is_logged(caplog):
+    leaving = asyncio.create_task(Engine(slots=1, capacity=1).use("broken"))
+    await asyncio.sleep(0)
+    leaving.cancel()
+    await until_quiet()
+    assert "The adapter broken could not be loaded" in caplog.text
+
+
 async def test_a_cold_adapter_is_not_starved_by_a_hot_one():
     engine = Engine(slots=1, capacity=2)
     async with AsyncExitStack() as running:

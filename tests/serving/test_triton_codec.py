@@ -29,12 +29,17 @@ BYTES = arrays.arrays(object, SHAPES, elements=st.binary(max_size=9))
 TEXTS = arrays.arrays(object, SHAPES, elements=st.text(max_size=9).map(str.encode))
 
 
+def read_http(body, json_length):
+    text, tensors = http_codec.split_body(body, json_length)
+    return http_codec.read_infer(json.loads(text), tensors)
+
+
 def over_http(binary=True, outputs=(), parameters=None, **values):
     asked = [httpclient.InferRequestedOutput(name, binary) for name in outputs] or None
     body, length = httpclient.InferenceServerClient.generate_request_body(
         inputs_for(httpclient, binary, **values), asked, parameters=parameters
     )
-    return http_codec.read_infer(body, length and str(length))
+    return read_http(body, length and str(length))
 
 
 def over_grpc(**values):
@@ -87,7 +92,7 @@ def test_a_damaged_request_is_read_or_refused(key, value, parameters, tail):
         for extra in (b"", tail):
             head = json.dumps(document).encode()
             try:
-                read = read_rows(http_codec.read_infer(head + extra, str(len(head))), [], [])
+                read = read_rows(read_http(head + extra, str(len(head))), [], [])
             except ArgumentError:
                 continue
             assert all(isinstance(row.prompt, str) for row in read)
@@ -114,7 +119,7 @@ def test_a_malformed_tensor_takes_no_memory(datatype, shape, raw, cause):
     tracemalloc.start()
     try:
         with pytest.raises(ArgumentError, match=cause):
-            http_codec.read_infer(body, str(len(head)))
+            read_http(body, str(len(head)))
         with pytest.raises(ArgumentError, match=cause):
             grpc_codec.read_infer(message)
         assert tracemalloc.get_traced_memory()[1] < len(body) + 100_000

@@ -1,12 +1,15 @@
 """Triton's routes share the OpenAI routes' limits, aborts and resumption. The engine is the counting one."""
 
 import asyncio
+import json
+import pickle
 from dataclasses import replace
 
 import pytest
 
 from nemoserve.engine.calls import Frame, Head
 from nemoserve.errors import ReplicaLostError
+from nemoserve_ray import triton_servicer
 from nemoserve_ray.ingress.phases import Observation
 from tests.service.harness import events
 from tests.serving.test_ingress import CARD, observe, running_model, service
@@ -41,6 +44,27 @@ async def test_errors_have_tritons_shape():
     ]
     assert [each.status_code for each in responses] == [400, 400, 400, 404]
     assert all(type(each.json()["error"]) is str and len(each.json()) == 1 for each in responses)
+
+
+@pytest.mark.parametrize("route", ["infer", "generate"])
+async def test_a_body_saved_with_a_bom(route):
+    prompts = {"name": "prompts", "datatype": "BYTES", "shape": [1, 1], "data": ["x"]}
+    body = json.dumps({"inputs": [prompts]} if route == "infer" else {"text_input": "x"})
+
+    async def call_replica(call):
+        yield Frame(Head(200, b"application/json", "engine", None), b'{"choices":[{"text":"y"}]}', [], True)
+
+    client = service(call_replica)[1]
+    plain, saved = [
+        await client.post(f"/v2/models/m/{route}", content=body.encode(each)) for each in ("utf-8", "utf-8-sig")
+    ]
+    assert saved.status_code == 200
+    assert saved.content == plain.content
+
+
+def test_a_grpc_request_survives_the_pickling_of_serves_python_proxy():
+    request = triton_servicer.service_pb2.ModelInferRequest(model_name="m", inputs=[{"name": "prompts"}])
+    assert pickle.loads(pickle.dumps(request)) == request
 
 
 async def test_rows_count_against_the_queue_and_one_failure_aborts_the_rest():

@@ -1,6 +1,7 @@
 """The adapters that one engine holds: loaded on demand, counted while in use, and freed when idle."""
 
 import asyncio
+import logging
 import time
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable
@@ -11,6 +12,8 @@ from typing import Protocol
 
 PATIENCE_S = 1.0
 IDLE_S = 600
+
+logger = logging.getLogger(__name__)
 
 
 class Loader(Protocol):
@@ -41,6 +44,7 @@ class AdapterPool:
         self._waiting: list[_Waiter] = []
         self._last_used: OrderedDict[str, float] = OrderedDict()  # Those that are loaded, least recent first.
         self._changing = asyncio.Lock()
+        self._loading: set[asyncio.Task[None]] = set()  # The event loop holds tasks weakly.
 
     @asynccontextmanager
     async def hold(self, version: str, folder: Path) -> AsyncIterator[bool]:
@@ -52,7 +56,7 @@ class AdapterPool:
             await waiter.admitted
             hit = version in self._last_used
             if not hit:  # Shielded, so that a client that leaves cannot part our record from the engine's.
-                await asyncio.shield(self._load(version, folder))
+                await asyncio.shield(self._start_loading(version, folder))
             yield hit
         finally:
             if waiter in self._waiting:
@@ -78,6 +82,17 @@ class AdapterPool:
         if version in self._last_used:
             self._last_used[version] = self._clock()
             self._last_used.move_to_end(version)
+
+    def _start_loading(self, version: str, folder: Path) -> asyncio.Task[None]:
+        def ended(task: asyncio.Task[None]) -> None:
+            self._loading.discard(task)
+            if not task.cancelled() and task.exception():  # Its client may have left, and then nobody else would know.
+                logger.error("The adapter %s could not be loaded: %r", version, task.exception())
+
+        task = asyncio.create_task(self._load(version, folder))
+        self._loading.add(task)
+        task.add_done_callback(ended)
+        return task
 
     async def _load(self, version: str, folder: Path) -> None:
         async with self._changing:

@@ -13,12 +13,16 @@ _TEXT_INPUT, _TEXT_OUTPUT = "text_input", "text_output"
 _GENERATE_SPELLINGS = {_TEXT_INPUT: "prompts", "stop_words": "stop_words_list", "bad_words": "bad_words_list"}
 
 
-def read_infer(body: bytes, json_length: str | None) -> InferRequest:
+def split_body(body: bytes, json_length: str | None) -> tuple[bytes, memoryview]:
+    """Its JSON, and the binary tensors after that."""
     if json_length is not None and not (json_length.isdecimal() and len(json_length) < 20):
         raise ArgumentError(f"{JSON_LENGTH_HEADER} must be the length in bytes of the JSON that starts the body.")
     if (length := int(json_length or 0) or len(body)) > len(body):
         raise ArgumentError(f"{JSON_LENGTH_HEADER} is {length}, but the body has {len(body)} bytes.")
-    document, rest = _object(memoryview(body)[:length]), memoryview(body)[length:]
+    return body[:length], memoryview(body)[length:]
+
+
+def read_infer(document: dict[str, Any], rest: memoryview) -> InferRequest:
     inputs = []
     for entry in _entries(document, "inputs"):
         name = _field(entry, "name", str)
@@ -54,8 +58,7 @@ def infer_reply(request: InferRequest, model: str, version: int, tensors: Sequen
     return b"".join([text, *raws]), len(text) if raws else None
 
 
-def read_generate(body: bytes) -> InferRequest:
-    document = _object(body)
+def read_generate(document: dict[str, Any]) -> InferRequest:
     given = [*_field(document, "parameters", dict).items(), *document.items()]
     parameters: dict[str, Any] = {}
     for key, value in given:
@@ -72,18 +75,6 @@ def generate_reply(request: InferRequest, model: str, version: int, tensors: Seq
 
 def _identity(request: InferRequest, model: str, version: int) -> dict[str, Any]:
     return {"model_name": model, "model_version": str(version)} | ({"id": request.id} if request.id else {})
-
-
-def _object(text: bytes | memoryview) -> dict[str, Any]:
-    try:
-        document = orjson.loads(memoryview(text)[3 * (text[:3] == b"\xef\xbb\xbf") :])
-    except orjson.JSONDecodeError as error:
-        raise ArgumentError(
-            f"The request is not valid JSON: {error}. Binary tensors need {JSON_LENGTH_HEADER}."
-        ) from None
-    if not isinstance(document, dict):
-        raise ArgumentError("The request must be a JSON object.")
-    return document
 
 
 def _field(document: dict[str, Any], key: str, kind: type) -> Any:

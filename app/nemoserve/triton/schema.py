@@ -24,11 +24,12 @@ INPUTS = {
 }
 OUTPUTS = dict.fromkeys(("outputs", "sentences", "log_probs", "prompt_log_probs"), "BYTES")
 _PLATFORM = "vllm"
+_VERSION = version("nemoserve")  # Once, since it reads files.
 
 
 def server_metadata() -> dict[str, Any]:
     extensions = ["binary_tensor_data", "generate", "model_configuration", "parameters"]
-    return {"name": "nemoserve", "version": version("nemoserve"), "extensions": extensions}
+    return {"name": "nemoserve", "version": _VERSION, "extensions": extensions}
 
 
 def model_metadata(name: str, model_version: int) -> dict[str, Any]:

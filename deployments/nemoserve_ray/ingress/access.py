@@ -12,7 +12,7 @@ from nemoserve.config import ADMIN_KEYS, API_KEYS, IngressArgs
 from nemoserve.errors import ConfigError
 from nemoserve_ray.ingress.responses import ApiError
 
-_PROBES = ("/health", "/ready", "/v2/health/live", "/v2/health/ready")
+PROBES = ("/health", "/ready", "/v2/health/live", "/v2/health/ready")
 _ADMIN_PATH = re.compile(r"/v1/models/[^/]+/adapters/.*", re.DOTALL)
 _TRITON_PATH = re.compile(r"/v2/models/([^/]+)(/.*)?", re.DOTALL)
 
@@ -52,23 +52,31 @@ class Access:
                 )
             if not self._admin_keys.accept(authorization):
                 raise ApiError(401, "invalid_api_key", "This needs an admin key. Send `Authorization: Bearer KEY`.")
-        elif path not in _PROBES:
+        elif path not in PROBES:
             self.require(authorization, match[1] if (match := _TRITON_PATH.fullmatch(path)) else None)
 
 
 def warnings_at_start(args: IngressArgs, host: str) -> list[str]:
     """Raises if the service would be open to a network without that having been asked for."""
-    if Keys(API_KEYS):
+    if has_api_keys():
         names = ", ".join(args.anonymous_triton_models)
         return [f"warning: Triton's routes of {names} take no key (anonymous_triton_models)."] if names else []
     if is_loopback(host):
         return []
     if not args.allow_anonymous:
-        raise ConfigError(
-            f"The service listens on {host}, and {API_KEYS} is not set on the ingress's node. Set it there, or serve "
-            "without keys by `allow_anonymous: true` in the ingress's args."
-        )
+        raise open_to_a_network(host)
     return [f"warning: anyone who reaches {host} may use every model (allow_anonymous)."]
+
+
+def has_api_keys() -> bool:
+    return bool(Keys(API_KEYS))
+
+
+def open_to_a_network(host: str) -> ConfigError:
+    return ConfigError(
+        f"The service listens on {host}, and {API_KEYS} is not set on the ingress's node. Set it there, or serve "
+        "without keys by `allow_anonymous: true` in the ingress's args."
+    )
 
 
 def is_loopback(host: str) -> bool:

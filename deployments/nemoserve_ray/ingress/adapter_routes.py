@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from nemoserve.config import ADAPTER_NAME, ADAPTER_NAME_RULE
+from nemoserve_ray.ingress.limits import declared_length
 from nemoserve_ray.ingress.models import Model
 from nemoserve_ray.ingress.responses import ApiError
 
@@ -36,7 +37,7 @@ async def _upload(request: Request, model: Model, name: str, limit: int) -> tupl
     too_large = ApiError(
         413, "too_large", f"An adapter may have {limit:,} bytes at most. Raise `max_adapter_bytes` for more."
     )
-    if int(request.headers.get("content-length", 0)) > limit:
+    if declared_length(request) > limit:
         raise too_large
     call, upload = model.adapters.call_converter, uuid.uuid4().hex
     try:

@@ -1,5 +1,6 @@
 """Refuse a request that is too large, before it costs a replica anything."""
 
+import re
 from typing import Any
 
 from starlette.requests import Request
@@ -8,11 +9,12 @@ from nemoserve.config import Limits
 from nemoserve_ray.ingress.responses import ApiError
 
 _BYTES_A_CONTAINER = 32
+_LENGTH = re.compile(r"[0-9]{1,20}")
 _PROMPT_KEYS = ("prompt", "input", "messages", "documents", "queries", "items", "text_1", "text_2", "data_1", "data_2")
 
 
 async def read_body(request: Request, limits: Limits) -> bytes:
-    require_size(int(request.headers.get("content-length", 0)), limits)
+    require_size(declared_length(request), limits)
     pieces, size = [], 0
     async for piece in request.stream():
         require_size(size := size + len(piece), limits)
@@ -21,6 +23,14 @@ async def read_body(request: Request, limits: Limits) -> bytes:
     if _containers(body) > most:  # An empty list is two bytes of JSON, and thirty times that once parsed.
         raise _beyond("The request has over", most, "opening brackets", "max_body_bytes", 413)
     return body
+
+
+def declared_length(request: Request) -> int:
+    """0 if the request declares none."""
+    length = request.headers.get("content-length", "0")
+    if not _LENGTH.fullmatch(length):
+        raise ApiError(400, "invalid_header", "Content-Length must be the number of bytes in the body.")
+    return int(length)
 
 
 def _containers(body: bytes) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import grpc
@@ -27,8 +28,21 @@ class ModelLink:
             self._handles[deployment] = ray_internals.new_handle(self._application, deployment).options(**options)
         return self._handles[deployment]
 
+    @property
+    def _replicas(self) -> Any:
+        return self._handle(REPLICA, method_name="answer", stream=True)
+
+    def connect(self) -> None:
+        ray_internals.connect(self._replicas)
+
+    def knows_a_replica(self) -> bool:
+        return ray_internals.knows_a_replica(self._replicas)
+
+    def counted_as_queued(self) -> AbstractContextManager[None]:
+        return ray_internals.counted_as_queued(self._replicas)
+
     async def call_replica(self, call: Call) -> AsyncGenerator[Frame, None]:
-        handle = self._handle(REPLICA, method_name="answer", stream=True)
+        handle = self._replicas
         if call.affinity:
             handle = handle.options(multiplexed_model_id=call.affinity)
         response = ray_internals.call_apart(handle, call)

@@ -1,11 +1,13 @@
 """The ingress's picture of one model, and the queue of the requests that wait for it."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
-from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from contextlib import AbstractContextManager, aclosing, asynccontextmanager, contextmanager, nullcontext, suppress
 from typing import Any
 
+from nemoserve.background import keep_running
 from nemoserve.config import ModelArgs
 from nemoserve.conversion.adapters.views import AdapterView
 from nemoserve.engine.calls import AdapterRef, Call, Frame
@@ -14,6 +16,8 @@ from nemoserve_ray.affinity import Affinity
 from nemoserve_ray.ingress.adapters import AdapterDirectory, CallConverter
 from nemoserve_ray.ingress.phases import Condition, Observation, Phase
 from nemoserve_ray.ingress.responses import ApiError
+from nemoserve_ray.ingress.tallies import Tally, sum_of
+from nemoserve_ray.ingress.turnstile import Turnstile
 from nemoserve_ray.metrics import RequestMetrics
 
 CallReplica = Callable[[Call], AsyncGenerator[Frame, None]]
@@ -22,9 +26,17 @@ MAX_NAME_SHOWN = 200
 _DEFAULTS = ModelArgs(checkpoint="none")  # The limits of a model that is still being prepared.
 _PROBE = Call("/health", b"", "wake-up", "GET")
 
+logger = logging.getLogger("ray.serve")
+
 
 class Model:
-    def __init__(self, name: str, call_replica: CallReplica, call_converter: CallConverter) -> None:
+    def __init__(
+        self,
+        name: str,
+        call_replica: CallReplica,
+        call_converter: CallConverter,
+        counted_as_queued: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
         self.name = name
         self.call_replica = call_replica
         self.adapters = AdapterDirectory(name, call_converter)
@@ -35,6 +47,11 @@ class Model:
         self.condition = Condition(Phase.PREPARING)
         self.in_flight = 0
         self.retried = self.resumed = 0  # Requests sent again, and streams continued, after a replica was lost.
+        self.elsewhere = Tally()  # What the other replicas of the ingress last reported.
+        self.ingresses = 1
+        self._for_base = 0
+        self._counted_as_queued = counted_as_queued
+        self._adapter_turnstile = Turnstile()
         self._deployed = asyncio.Event()
         self._waiting: dict[asyncio.Timeout, float] = {}  # Since when each request has had no replica.
         self._waking: asyncio.Task[None] | None = None
@@ -44,14 +61,26 @@ class Model:
         self.adapters.enable(seen.card is not None and seen.card.has_adapters)
         if seen.card:
             self._deployed.set()
+        self.tick()
+
+    def tick(self) -> None:
+        """Due about once a second, whether or not there is news of the model."""
+        self._adapter_turnstile.resize(self._places_for_adapters)
+        own_share = self.in_flight / max(1, self._total.in_flight)  # So that the ingresses' gauges add up.
         self.metrics.state(
-            can_answer=self.can_answer, replicas=seen.running, in_flight=self.in_flight, queued=self._queued
+            can_answer=self.can_answer,
+            replicas=self.seen.running,
+            in_flight=self.in_flight,
+            queued=self._queued * own_share,
         )
-        now = time.monotonic()
+        self._end_overdue_waits()
+
+    def _end_overdue_waits(self) -> None:
+        seen, now = self.seen, time.monotonic()
         for timeout, since in list(self._waiting.items()):
             if seen.running or seen.stopping:  # An answer may take as long as it likes.
                 self._waiting[timeout] = now
-            elif condition.phase is Phase.FAILED or now - since > (seen.card or _DEFAULTS).max_wait_s:
+            elif self.condition.phase is Phase.FAILED or now - since > (seen.card or _DEFAULTS).max_wait_s:
                 del self._waiting[timeout]
                 timeout.reschedule(0)
 
@@ -71,25 +100,55 @@ class Model:
         return self.seen.running * self.seen.card.capacity if self.seen.card else 0
 
     @property
+    def _kept_for_base(self) -> int:
+        return self.seen.running * self.seen.card.kept_for_base if self.seen.card else 0
+
+    @property
+    def _places_for_adapters(self) -> int | None:
+        """A request that waits for an adapter slot holds a place in its replica, so these must not get them all."""
+        card = self.seen.card
+        if card is None or not card.kept_for_base or len(self.adapters.views) < card.adapter_slots:
+            return None
+        return max(1, max(self._room, card.capacity) // self.ingresses)
+
+    @property
+    def tally(self) -> Tally:
+        adapters = self.adapters
+        return Tally(self.in_flight, self._for_base, self.retried, self.resumed, adapters.hits, adapters.misses)
+
+    @property
+    def _total(self) -> Tally:
+        return sum_of([self.tally, self.elsewhere])
+
+    @property
+    def _load(self) -> int:
+        """The whole service's requests, less those in the places that are kept for the base."""
+        in_kept_places = min(self._for_base + self.elsewhere.for_base, self._kept_for_base)
+        return self.in_flight + self.elsewhere.in_flight - in_kept_places
+
+    @property
     def _queued(self) -> int:
-        return max(0, self.in_flight - self._room)
+        return max(0, self._load - self._room)
 
     @contextmanager
-    def admit(self) -> Iterator[None]:
+    def admit(self, *, for_base: bool = True) -> Iterator[None]:
         if self.condition.phase is Phase.FAILED:
             raise self._unavailable()
+        has_kept_place = for_base and self._for_base + self.elsewhere.for_base < self._kept_for_base
         # Even with no queue one request may wait, or nothing would wake a model at zero replicas.
-        if self.in_flight >= max(1, self._room + (self.seen.card or _DEFAULTS).max_queued_requests):
-            message = (
-                f"The model {self.name!r} has {self.in_flight} requests in hand and a full queue. Try again shortly."
-            )
+        limit = max(1, self._room + (self.seen.card or _DEFAULTS).max_queued_requests)
+        if self._load >= limit and not has_kept_place:
+            held = self._total.in_flight
+            message = f"The model {self.name!r} has {held} requests in hand and a full queue. Try again shortly."
             self.metrics.shed()
             raise ApiError(429, "queue_full", message, retry_after_s=1 if self._room else 10)
         self.in_flight += 1
+        self._for_base += for_base
         try:
             yield
         finally:
             self.in_flight -= 1
+            self._for_base -= for_base
 
     @asynccontextmanager
     async def waiting_for_replica(self) -> AsyncIterator[None]:
@@ -109,18 +168,26 @@ class Model:
         """A client has given up waiting for the first replica. A call of our own takes its place in Serve's queue."""
 
         async def wait() -> None:
+            if self.condition.phase is Phase.FAILED:
+                return
             with suppress(ApiError, NemoserveError):
                 async with self.waiting_for_replica(), aclosing(self.call_replica(_PROBE)) as frames:
                     await anext(frames, None)
 
         if not self.seen.running and (self._waking is None or self._waking.done()):
-            self._waking = asyncio.create_task(wait())
+            self._waking = keep_running(wait, f"wakes the model {self.name!r}", logger)
 
     @asynccontextmanager
     async def using_adapter(self, name: str | None) -> AsyncIterator[AdapterRef | None]:
         if name is None:
             yield None
             return
+        await self.until_adapter_is_decided(name)
+        async with self.adapters.use(name) as adapter, self._place_for_adapter():
+            yield adapter
+
+    async def until_adapter_is_decided(self, name: str | None) -> None:
+        """With no name, until it is known which adapters there are."""
         async with self.waiting_for_replica():
             try:
                 async with asyncio.timeout((self.seen.card or _DEFAULTS).max_wait_s):
@@ -128,8 +195,17 @@ class Model:
             except TimeoutError:
                 message = f"The adapter was not converted within max_wait_s. See the log of {self.name!r}'s Converter."
                 raise ApiError(503, "model_unavailable", message, retry_after_s=30) from None
-        async with self.adapters.use(name) as adapter:
-            yield adapter
+
+    @asynccontextmanager
+    async def _place_for_adapter(self) -> AsyncIterator[None]:
+        if not self._adapter_turnstile.try_to_enter():
+            with self._counted_as_queued():
+                async with self.waiting_for_replica():
+                    await self._adapter_turnstile.enter()
+        try:
+            yield
+        finally:
+            self._adapter_turnstile.leave()
 
     def _unavailable(self) -> ApiError:
         phase, detail = self.condition.phase, self.condition.detail
@@ -154,7 +230,8 @@ class Model:
         return [self.listing(), *(self.adapter_listing(name, view) for name, view in usable)]
 
     def status(self) -> dict[str, Any]:
-        seen, card = self.seen, self.seen.card
+        seen, card, total = self.seen, self.seen.card, self._total
+        adapter_counts = {"hits": total.adapter_hits, "misses": total.adapter_misses}
         return {
             "phase": self.condition.phase,
             "detail": self.condition.detail,
@@ -166,11 +243,11 @@ class Model:
                 "min": card and card.min_replicas,
                 "max": card and card.max_replicas,
             },
-            "in_flight": self.in_flight,
+            "in_flight": total.in_flight,
             "queued": self._queued,
-            "retried": self.retried,
-            "resumed": self.resumed,
-            "adapters": self.adapters.status() if self.adapters.enabled else None,
+            "retried": total.retried,
+            "resumed": total.resumed,
+            "adapters": self.adapters.status() | adapter_counts if self.adapters.enabled else None,
             "resources": self.condition.resources,
             "last_error": self.condition.last_error,
         }

@@ -1,11 +1,14 @@
-"""`GET /openapi.json`. The inference routes take more fields than are listed, as vLLM's documents describe."""
+"""`GET /openapi.json`, made from the routes themselves. vLLM's documents list the rest of its routes' fields."""
 
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
+
+from starlette.routing import Route
 
 from nemoserve.config import Limits
-from nemoserve.engine.calls import INFERENCE_PATHS
 from nemoserve.triton.schema import INPUTS
+from nemoserve_ray.ingress.access import PROBES
 
 Schema = dict[str, Any]
 
@@ -13,6 +16,23 @@ _TEXT: Schema = {"type": "string"}
 _WHOLE: Schema = {"type": "integer"}
 _NUMBER: Schema = {"type": "number"}
 _FLAG: Schema = {"type": "boolean"}
+_VERSION = version("nemoserve")  # Once, since it reads files.
+
+
+class Body(NamedTuple):
+    schema: Schema
+    media_type: str = "application/json"
+    names_a_model: bool = False
+
+
+class DescribedRoute(Route):
+    def __init__(
+        self, method: str, path: str, endpoint: Callable[..., Any], summary: str, body: Body | None = None
+    ) -> None:
+        super().__init__(path, endpoint, methods=[method])
+        self.method = method
+        self.summary = summary
+        self.body = body
 
 
 def _list(items: Schema) -> Schema:
@@ -23,13 +43,23 @@ def _object(*required: str, **properties: Schema) -> Schema:
     return {"type": "object", "properties": properties, "required": list(required)}
 
 
-def _operation(summary: str, body: Schema | None = None, kind: str = "application/json") -> Schema:
-    responses = {"200": {"description": "The answer"}, "default": {"description": "An error, with its cause"}}
-    content = {"requestBody": {"required": True, "content": {kind: {"schema": body}}}} if body else {}
-    return {"summary": summary, "responses": responses, **content}
+_KINDS = {"BYTES": _TEXT, "INT64": _WHOLE, "FP32": _NUMBER, "BOOL": _FLAG}
+_TENSOR_FIELDS = {
+    "name": {"enum": list(INPUTS)},
+    "datatype": {"enum": list(_KINDS)},
+    "shape": _list(_WHOLE),
+    "data": _list({"anyOf": list(_KINDS.values())}),
+}
+TRITON_INFER = Body(_object("inputs", inputs=_list(_object(*_TENSOR_FIELDS, **_TENSOR_FIELDS))))
+TRITON_GENERATE = Body(_object("prompts", **{name: _KINDS[kind] for name, kind in INPUTS.items()}))
+UPLOAD = Body(_TEXT | {"format": "binary"}, "application/octet-stream")
 
 
-def _inference_bodies(limits: Limits) -> dict[str, Schema]:
+def inference_body(path: str, limits: Limits) -> Body:
+    return Body(_common_fields(limits).get(path, _object()), names_a_model=True)
+
+
+def _common_fields(limits: Limits) -> dict[str, Schema]:
     texts = {"anyOf": [_TEXT, _list(_TEXT)]}
     prompts = {"anyOf": [_TEXT, _list(_TEXT), _list(_WHOLE), _list(_list(_WHOLE))]}
     messages = _list(_object("role", "content", role={"enum": ["system", "user", "assistant"]}, content=_TEXT))
@@ -54,47 +84,34 @@ def _inference_bodies(limits: Limits) -> dict[str, Schema]:
     }
 
 
-def document(models: list[str], limits: Limits) -> Schema:
+def document(routes: Sequence[DescribedRoute], models: list[str]) -> Schema:
     model = _TEXT | ({"enum": models} if models else {})
-
-    def named(*names: str) -> Schema:
-        schemas = {name: model if name == "model" else _TEXT for name in names}
-        return {
-            "parameters": [{"name": name, "in": "path", "required": True, "schema": schemas[name]} for name in names]
-        }
-
     paths: dict[str, Schema] = {}
-    for path, body in _inference_bodies(limits).items():
-        assert path in INFERENCE_PATHS
-        asked = _object("model", *body["required"], model=model, **body["properties"])
-        paths[path] = {"post": _operation("As in vLLM's own server", asked)}
-    for path, summary in {
-        "/v1/models": "The models and their adapters",
-        "/status": "Each model's phase, replicas, queue and last error",
-        "/v2": "Triton's server metadata",
-    }.items():
-        paths[path] = {"get": _operation(summary)}
-    for path in ("/health", "/ready", "/v2/health/live", "/v2/health/ready"):
-        paths[path] = {"get": _operation("A probe") | {"security": []}}
-    paths["/v1/models/{model}"] = named("model") | {"get": _operation("One model or adapter")}
-    paths["/v1/models/{model}/adapters/{name}"] = named("model", "name") | {
-        "put": _operation("Add or replace an adapter", _TEXT | {"format": "binary"}, "application/octet-stream"),
-        "delete": _operation("Remove an adapter"),
-    }
-    kinds = {"BYTES": _TEXT, "INT64": _WHOLE, "FP32": _NUMBER, "BOOL": _FLAG}
-    data = _list({"anyOf": list(kinds.values())})
-    fields = {"name": {"enum": list(INPUTS)}, "datatype": {"enum": list(kinds)}, "shape": _list(_WHOLE), "data": data}
-    generate = _object("prompts", **{name: kinds[kind] for name, kind in INPUTS.items()})
-    for suffix, operation in {
-        **{each: {"get": _operation("As in Triton")} for each in ("", "/ready", "/config")},
-        "/infer": {"post": _operation("As in Triton", _object("inputs", inputs=_list(_object(*fields, **fields))))},
-        **{each: {"post": _operation("As in Triton", generate)} for each in ("/generate", "/generate_stream")},
-    }.items():
-        paths[f"/v2/models/{{model}}{suffix}"] = named("model") | operation
+    for route in routes:
+        paths.setdefault(route.path_format, {})[route.method.lower()] = _operation(route, model)
     return {
         "openapi": "3.1.0",
-        "info": {"title": "nemoserve", "version": version("nemoserve")},
+        "info": {"title": "nemoserve", "version": _VERSION},
         "paths": paths,
         "components": {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
         "security": [{"key": []}],
     }
+
+
+def _operation(route: DescribedRoute, model: Schema) -> Schema:
+    operation: Schema = {
+        "summary": route.summary,
+        "parameters": [
+            {"name": name, "in": "path", "required": True, "schema": model if name == "model" else _TEXT}
+            for name in route.param_convertors
+        ],
+        "responses": {"200": {"description": "The answer"}, "default": {"description": "An error, with its cause"}},
+    }
+    if route.body:
+        schema = route.body.schema
+        if route.body.names_a_model:
+            schema = _object("model", *schema["required"], model=model, **schema["properties"])
+        operation["requestBody"] = {"required": True, "content": {route.body.media_type: {"schema": schema}}}
+    if route.path in PROBES:
+        operation["security"] = []
+    return operation

@@ -52,7 +52,7 @@ class Relay:
     async def frames(self, adapter_name: str | None) -> AsyncGenerator[Frame, None]:
         """One answer, however many replicas it takes."""
         model, retries = self._model, 0
-        with self._counted(), model.admit():
+        with self._counted(), model.admit(for_base=adapter_name is None):
             async with model.using_adapter(adapter_name) as adapter:
                 key = model.affinity.key_for(adapter and adapter.version, self._prefixes, model.seen.running)
                 call = self._call._replace(adapter=adapter, affinity=key)

@@ -1,15 +1,13 @@
 """The HTTP API."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import orjson
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route, get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nemoserve.config import Limits
@@ -17,23 +15,30 @@ from nemoserve.engine.calls import INFERENCE_PATHS, Call
 from nemoserve_ray.ingress import openapi, triton_http
 from nemoserve_ray.ingress.access import Access
 from nemoserve_ray.ingress.adapter_routes import change_adapter
-from nemoserve_ray.ingress.limits import read_body, require_few_answers, require_shallow, too_deep
+from nemoserve_ray.ingress.bodies import JsonBody, decoded, parse_json
+from nemoserve_ray.ingress.limits import read_body, require_few_answers
 from nemoserve_ray.ingress.models import MAX_NAME_SHOWN, Model, named_model
+from nemoserve_ray.ingress.openapi import DescribedRoute
 from nemoserve_ray.ingress.page import page
 from nemoserve_ray.ingress.relay import Relay
 from nemoserve_ray.ingress.responses import ApiError, request_id_of
 from nemoserve_ray.ingress.triton_models import FAILURES
 
 
-def http_app(models: Mapping[str, Model], access: Access | None = None, limits: Limits | None = None) -> Starlette:
-    """`models` is live: its owner keeps it up to date."""
+def http_app(
+    models: Mapping[str, Model],
+    access: Access | None = None,
+    limits: Limits | None = None,
+    overview: Callable[[], dict[str, Any]] = dict,
+) -> Starlette:
+    """`models` is live: its owner keeps it up to date. `overview` gives what `/status` says beside them."""
     access, limits = access or Access(), limits or Limits()
 
     async def home(request: Request) -> Response:
         return page()
 
     async def describe(request: Request) -> Response:
-        return JSONResponse(openapi.document(sorted(models), limits))
+        return JSONResponse(openapi.document(routes, sorted(models)))
 
     async def health(request: Request) -> Response:
         return JSONResponse({"status": "ok"})
@@ -45,7 +50,7 @@ def http_app(models: Mapping[str, Model], access: Access | None = None, limits: 
         return JSONResponse({"status": "ready"})
 
     async def status(request: Request) -> Response:
-        return JSONResponse({"models": {name: models[name].status() for name in sorted(models)}})
+        return JSONResponse({"models": {name: models[name].status() for name in sorted(models)}, **overview()})
 
     async def list_models(request: Request) -> Response:
         return JSONResponse(
@@ -53,7 +58,7 @@ def http_app(models: Mapping[str, Model], access: Access | None = None, limits: 
         )
 
     async def show_model(request: Request) -> Response:
-        model, adapter = named_model(models, request.path_params["name"])
+        model, adapter = named_model(models, request.path_params["model"])
         return JSONResponse(
             model.listing() if adapter is None else model.adapter_listing(adapter, model.adapters.ready_view(adapter))
         )
@@ -64,16 +69,22 @@ def http_app(models: Mapping[str, Model], access: Access | None = None, limits: 
             raise ApiError(400, "invalid_name", f"An adapter belongs to a base model. Use {model.name!r}.")
         return await change_adapter(request, model, request.path_params["name"])
 
-    routes = [
-        *(Route(path, _Inference(models, path, limits), methods=["POST"]) for path in INFERENCE_PATHS),
-        Route("/v1/models", list_models),
-        Route("/v1/models/{model}/adapters/{name:path}", adapter, methods=["PUT", "DELETE"]),
-        Route("/v1/models/{name:path}", show_model),
-        Route("/health", health),
-        Route("/ready", ready),
-        Route("/status", status),
-        Route("/openapi.json", describe),
-        Route("/", home),
+    def inference(path: str) -> DescribedRoute:
+        body = openapi.inference_body(path, limits)
+        return DescribedRoute("POST", path, _Inference(models, path, limits), "As in vLLM's own server", body)
+
+    adapter_path = "/v1/models/{model}/adapters/{name:path}"
+    routes: list[DescribedRoute] = [
+        *map(inference, INFERENCE_PATHS),
+        DescribedRoute("GET", "/v1/models", list_models, "The models and their adapters"),
+        DescribedRoute("PUT", adapter_path, adapter, "Add or replace an adapter", openapi.UPLOAD),
+        DescribedRoute("DELETE", adapter_path, adapter, "Remove an adapter"),
+        DescribedRoute("GET", "/v1/models/{model:path}", show_model, "One model or adapter"),
+        DescribedRoute("GET", "/health", health, "Whether the ingress is up"),
+        DescribedRoute("GET", "/ready", ready, "Whether every model can answer"),
+        DescribedRoute("GET", "/status", status, "Each model's phase, replicas, queue and last error"),
+        DescribedRoute("GET", "/openapi.json", describe, "This document"),
+        DescribedRoute("GET", "/", home, "A page with the status, and a box to try a prompt"),
         *triton_http.triton_routes(models, limits),
     ]
     handled = (*FAILURES, HTTPException, ClientDisconnect, Exception)
@@ -91,11 +102,13 @@ class _Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self.app
         if scope["type"] == "http":
-            request, path = Request(scope), get_route_path(scope)
+            request, path = Request(scope), _route_path(scope)
             try:
                 self._access.require_for_route(request.method, path, request.headers.get("authorization"))
+                if not scope["query_string"].isascii():  # Starlette would fail on it when it redirects.
+                    raise ApiError(400, "invalid_url", "The URL's query has bytes that must be percent-encoded.")
             except ApiError as error:  # A browser cannot send a key, so its 401 is the page, which asks for one.
-                app = page(401) if path == "/" else await _error_response(request, error)
+                app = page(401) if path == "/" and error.status == 401 else await _error_response(request, error)
         await app(scope, receive, send)
 
 
@@ -107,30 +120,27 @@ class _Inference:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        body = (await read_body(request, self._limits)).removeprefix(b"\xef\xbb\xbf")
-        document = _parse(body, self._limits)
+        body, document = await decoded(await read_body(request, self._limits), self._parse)
         model, adapter = named_model(self._models, document.get("model"))
         relay = Relay(model, Call(self._path, body, request_id_of(request)), document)
         del document  # It can be many times the size of the body, and the answer may take long.
         await relay.respond(adapter, send)
 
+    def _parse(self, body: bytes) -> JsonBody:
+        parsed = parse_json(body, self._limits)
+        require_few_answers(parsed.document, self._limits)
+        return parsed
 
-def _parse(body: bytes, limits: Limits) -> dict[str, Any]:
-    try:
-        document = orjson.loads(body)
-    except orjson.JSONDecodeError as error:
-        if "depth" in error.msg or "recursion" in error.msg:
-            raise too_deep(limits) from None
-        raise ApiError(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
-    if not isinstance(document, dict):
-        raise ApiError(400, "invalid_json", "The body must be a JSON object.")
-    require_few_answers(document, limits)
-    require_shallow(body, document, limits)
-    return document
+
+def _route_path(scope: Scope) -> str:
+    """The path that the routes are matched against, which is below the ingress's `route_prefix`."""
+    path: str = scope["path"]
+    prefix = scope.get("root_path", "")
+    return path.removeprefix(prefix) if path.startswith(prefix + "/") else path
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
-    path = get_route_path(request.scope)
+    path = _route_path(request.scope)
     if isinstance(error, HTTPException):
         code = "method_not_allowed" if error.status_code == 405 else "unknown_route"
         error = ApiError(error.status_code, code, f"{error.detail}: {request.method} {path[:MAX_NAME_SHOWN]}")

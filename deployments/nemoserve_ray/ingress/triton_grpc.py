@@ -8,7 +8,6 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2
 
-import nemoserve_ray.triton_servicer  # noqa: F401  # Lets requests be unpickled here.
 from nemoserve.config import Limits
 from nemoserve.triton import grpc_codec, schema
 from nemoserve_ray.ingress.access import Access
@@ -16,6 +15,7 @@ from nemoserve_ray.ingress.limits import require_size
 from nemoserve_ray.ingress.models import Model
 from nemoserve_ray.ingress.responses import ApiError
 from nemoserve_ray.ingress.triton_models import FAILURES, TritonModel, status_of
+from nemoserve_ray.triton_servicer import SERVICE
 
 _CODES = {
     401: "UNAUTHENTICATED",
@@ -26,8 +26,6 @@ _CODES = {
     501: "UNIMPLEMENTED",
     503: "UNAVAILABLE",
 }
-_SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
-
 _MODEL_FIELDS = {"ModelInfer": "model_name", "ModelReady": "name", "ModelMetadata": "name", "ModelConfig": "name"}
 
 Rpc = Callable[..., Awaitable[Any]]
@@ -35,7 +33,7 @@ Rpc = Callable[..., Awaitable[Any]]
 
 def _unary(name: str, fields: Rpc) -> Rpc:
     """The RPC whose reply has these fields. A failure becomes its status, with our own words as the details."""
-    reply = getattr(service_pb2, _SERVICE.methods_by_name[name].output_type.name)
+    reply = getattr(service_pb2, SERVICE.methods_by_name[name].output_type.name)
 
     async def rpc(self: Any, request: Any, grpc_context: Any) -> Any:
         try:
@@ -153,5 +151,5 @@ async def _not_offered(self: Any, request: Any, context: Any) -> Any:
 
 
 # For an RPC that has no method, Serve would answer with a list of the ingress's attributes.
-for _name in _SERVICE.methods_by_name.keys() - vars(TritonService).keys():
+for _name in SERVICE.methods_by_name.keys() - vars(TritonService).keys():
     setattr(TritonService, _name, _unary(_name, _not_offered))

@@ -49,8 +49,7 @@ class TritonModel:
             return Relay(model, call, body, "triton").frames(adapter or self._adapter)
 
         with model.admit():
-            async with model.waiting_for_replica():
-                await model.adapters.until_decided(None)
+            await model.until_adapter_is_decided(None)
         assert model.seen.card is not None
         rows = read_rows(request, model.seen.card.lora_uids, model.adapters.views)
         require_few_prompts(len(rows), self.limits)
