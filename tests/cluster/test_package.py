@@ -1,41 +1,29 @@
-"""nemoserve installed outside the checkout. uv works from the cache that `make install` filled."""
+"""nemoserve installed outside the checkout."""
 
 import os
 import subprocess
-import sys
 
 import pytest
 
+from tests.cluster.installing import build_wheel, install, installed_wheel
 from tests.references import ATLAS, ROOT
 from tests.service.harness import Terminal, free_port
+from tests.service.selftest_runs import ALL_PASSED, SelftestRun
 
 pytestmark = pytest.mark.slow
-
-
-def uv(folder, *words):
-    result = subprocess.run(
-        [sys.executable, "-m", "uv", "--offline", *words], cwd=folder, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_converts_with_no_extra_and_serves_with_one(tmp_path, source, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    url, command = f"git+{ROOT.as_uri()}", tmp_path / "env/bin/nemoserve"
-    if source == "wheel":
-        uv(tmp_path, "build", "--wheel", "--out-dir", "dist", ROOT)
-        url = next((tmp_path / "dist").glob("*.whl")).as_uri()
-    uv(tmp_path, "venv", "--python", sys.executable, "env")
-    install = ["pip", "install", "--python", "env", "--constraints", ROOT / "constraints/cpu.txt"]
-    uv(tmp_path, *install, f"nemoserve @ {url}")
+    url = build_wheel(tmp_path) if source == "wheel" else f"git+{ROOT.as_uri()}"
+    command = install(tmp_path, url)
     assert not list(tmp_path.glob("env/lib/*/site-packages/vllm"))
     for words in (["convert", ATLAS.path, "out"], ["verify", ATLAS.path, "out"]):
         subprocess.run([command, *words], cwd=tmp_path, check=True)
     assert ATLAS.logit_error(tmp_path / "out") < 1e-3
 
-    (tmp_path / "overrides.txt").write_text("torch==2.13.0\ntorchvision==0.28.0\n")
-    uv(tmp_path, *install, "--overrides", "overrides.txt", f"nemoserve[cpu] @ {url}")
+    install(tmp_path, url, "cpu")
     service = Terminal()
     words = ["serve", ATLAS.path, "--port", service.port, "--grpc-port", free_port(), "--dtype", "float32"]
     service.start([command, *map(str, words)], tmp_path, cwd=tmp_path, PATH=os.defpath)
@@ -45,3 +33,16 @@ def test_it_converts_with_no_extra_and_serves_with_one(tmp_path, source, monkeyp
         assert "<h1>nemoserve" in service.http.get("/").text
     finally:
         service.interrupt()
+
+
+def test_the_selftest_passes_in_parallel_and_leaves_nothing_behind(tmp_path, tmp_path_factory):
+    layout = ["--tensor-parallel-size", "2", "--pipeline-parallel-size", "2"]
+    with SelftestRun(tmp_path, [installed_wheel(tmp_path_factory), "selftest", *layout]) as run:
+        run.wait()
+
+        assert run.results == ALL_PASSED, run.printed
+        assert run.exit_status == 0
+        assert "device cpu, TP 2, PP 2" in run.stdout
+        assert "Ray 2.61.0, vLLM 0.32.0" in run.stdout
+        assert run.processes_left == []
+        assert run.files_left == []

@@ -1,0 +1,53 @@
+"""The engine under test: vLLM as every replica starts it, but with one stream that waits for its replica to be killed.
+
+A GPU could otherwise finish so small a model's answer before any signal arrived.
+"""
+
+import asyncio
+import json
+import os
+from pathlib import Path
+from typing import Any, cast
+
+from starlette.types import Message, Receive, Scope, Send
+
+from nemoserve.engine.exchange import current_generation
+from nemoserve.engine.options import EngineSpec
+from nemoserve.engine.running import Backend, start_vllm
+from nemoserve_ray.selftest.client import text_of
+from nemoserve_ray.selftest.scratch import engine_environment
+
+HELD_REQUEST_ID = "selftest-held-stream"
+HELD_AFTER_TOKENS = 8
+
+
+async def start_engine_in(folder: Path, spec: EngineSpec, name: str) -> Backend:
+    os.environ.update(engine_environment(folder))
+    return cast(Backend, _HoldingBackend(await start_vllm(spec, name)))
+
+
+class _HoldingBackend:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    async def app(self, scope: Scope, receive: Receive, send: Send) -> None:
+        generation = current_generation.get()
+        is_resumed = generation is not None and generation.resume_from
+        is_held = (b"x-request-id", HELD_REQUEST_ID.encode()) in scope["headers"] and not is_resumed
+        await self._backend.app(scope, receive, _holding(send) if is_held else send)
+
+
+def _holding(send: Send) -> Send:
+    events = []
+
+    async def send_then_hold(message: Message) -> None:
+        await send(message)
+        if (body := message.get("body", b"")).startswith(b"data: {"):
+            events.append(json.loads(body.removeprefix(b"data: ")))
+        if len(text_of(events).split()) >= HELD_AFTER_TOKENS:
+            await asyncio.Event().wait()
+
+    return send_then_hold
