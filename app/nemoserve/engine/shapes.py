@@ -10,9 +10,12 @@ from typing import Any
 from nemoserve.checkpoint.locations import hugging_face_weights
 from nemoserve.config import Device, ModelArgs
 from nemoserve.conversion.manifest import read_manifest
+from nemoserve.engine.kv_cache import KvCache
+from nemoserve.engine.layer_memory import Keeps, LayerMemory, first_size
 from nemoserve.errors import CheckpointError, ConfigError
 
 _BYTES = {"float32": 4, "float": 4}
+_SMALLEST_DEFAULT_STEP_TOKENS = 2048  # vLLM's `max_num_batched_tokens`, which it raises on a large GPU.
 
 
 @dataclass(frozen=True)
@@ -29,30 +32,37 @@ class ModelShape:
     dtype: str
     weight_bytes: int
     hidden_size: int = 0
+    memory: LayerMemory | None = None  # Without it, every layer attends to all tokens.
 
     @classmethod
     def from_config(cls, config: dict[str, Any], weight_bytes: int) -> "ModelShape":
         config = config | (config.get("text_config") or {})
 
         def size(*names: str) -> int:
-            return next((config[name] for name in names if type(config.get(name)) is int), 0)
+            return first_size(config, *names)
 
         heads = size("num_attention_heads", "n_head")
+        memory = LayerMemory.from_config(config, size("num_hidden_layers", "n_layer"))
+        head_size = size("qk_nope_head_dim") + size("qk_rope_head_dim") if size("kv_lora_rank") else 0
+        head_size = (
+            head_size or size("head_dim", "attention_head_dim") or size("hidden_size", "n_embd") // max(heads, 1)
+        )
         scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
         stretch = (
             scaling.get("factor", 1) if scaling.get("rope_type", scaling.get("type")) in ("linear", "dynamic") else 1
         )
         return cls(
-            layers=size("num_hidden_layers", "n_layer"),
+            layers=size("num_hidden_layers", "n_layer") or len(memory.layers),
             heads=heads,
             kv_groups=size("num_key_value_heads") or heads,
-            head_size=size("head_dim") or size("hidden_size", "n_embd") // max(heads, 1),
+            head_size=head_size,
             ffn_size=size("intermediate_size"),
             context_length=int(size("max_position_embeddings", "n_positions") * stretch),
             window=(size("sliding_window") or None) if config.get("use_sliding_window", True) else None,
             dtype=config.get("dtype") or config.get("torch_dtype") or "float32",
             weight_bytes=weight_bytes,
             hidden_size=size("hidden_size", "n_embd"),
+            memory=memory,
         )
 
     @classmethod
@@ -71,11 +81,14 @@ class ModelShape:
         width = 1 if args.quantization == "fp8" else _served_width(args)
         return self.weight_bytes * width // _BYTES.get(self.dtype, 2) // args.workers
 
+    def worker_kv_bytes(self, args: ModelArgs) -> int:
+        """What one sequence of the greatest length holds."""
+        return self._kv_cache(args).sequence_bytes(self.served_length(args))
+
     def worker_kv_bytes_per_token(self, args: ModelArgs) -> int:
-        layers = -(-self.layers // args.pipeline_parallel_size)
-        groups = max(1, self.kv_groups // args.tensor_parallel_size)
-        width = 1 if str(args.engine.get("kv_cache_dtype")).startswith("fp8") else _served_width(args)
-        return 2 * layers * groups * self.head_size * width
+        """For sizing a CPU's cache: the room that vLLM asks for one full sequence, spread over its tokens."""
+        length = self.served_length(args)
+        return math.ceil(self._kv_cache(args).room_to_start(length) / length) if length else 0
 
     def worker_adapter_bytes(self, args: ModelArgs, rank: int) -> int:
         """At most, for an adapter on every linear layer. Tensor parallelism splits only half of each pair."""
@@ -110,6 +123,23 @@ class ModelShape:
             )
         if problems:
             raise ConfigError("\n".join(problems))
+
+    def _kv_cache(self, args: ModelArgs) -> KvCache:
+        memory = self.memory or LayerMemory((Keeps.ALL_TOKENS,) * self.layers)
+        workers = args.tensor_parallel_size
+        # Every worker keeps the whole of a latent, and otherwise the keys and values of its own groups.
+        token_numbers = memory.latent_size or 2 * max(1, self.kv_groups // workers) * self.head_size
+        width = 1 if str(args.engine.get("kv_cache_dtype")).startswith("fp8") else _served_width(args)
+        # At most: several families keep the recurrent state in float32, and some copy the convolution to each worker.
+        state_bytes = 4 * math.ceil(memory.state.recurrent / workers) + _served_width(args) * memory.state.convolution
+        step_tokens = first_size(args.engine, "max_num_batched_tokens") or _SMALLEST_DEFAULT_STEP_TOKENS
+        return KvCache(
+            layers=memory.layers,
+            stages=args.pipeline_parallel_size,
+            token_bytes=token_numbers * width,
+            state_bytes=state_bytes,
+            window_tokens=memory.window + step_tokens,
+        )
 
     def _splits_by(self, workers: int) -> bool:
         # Where there are more workers than KV groups, each group is copied to several.
