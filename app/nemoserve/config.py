@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from nemoserve.config_hints import COMMON_ENGINE_OPTIONS, likely_meant, our_name_for
 from nemoserve.errors import ConfigError, did_you_mean
 
 
@@ -34,6 +35,11 @@ API_KEYS, ADMIN_KEYS = "NEMOSERVE_API_KEYS", "NEMOSERVE_ADMIN_KEYS"  # Environme
 ADAPTER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 ADAPTER_NAME_RULE = "use up to 128 letters, digits, `.`, `_` and `-`, and start with a letter or a digit"
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # Those that vLLM can be built for.
+
+# Placement and scaling go by these before vLLM sees them, so they are checked here.
+_ENGINE_COUNTS = ("max_num_seqs", "max_loras", "max_cpu_loras", "max_lora_rank")
+CHECKED_ENGINE_OPTIONS = (*_ENGINE_COUNTS, "gpu_memory_utilization")
+_RESOURCES_OF_RAY = ("cpu", "gpu", "memory", "object_store_memory", "neuron_cores", "bundle")
 
 # Options of `vllm serve` that nemoserve sets itself, and what to do instead.
 _NOT_ENGINE_OPTIONS = {
@@ -156,6 +162,15 @@ class ModelArgs(Section):
     def has_adapters(self) -> bool:
         return bool(self.adapters or self.adapter_dir)
 
+    @field_validator("node_resource")
+    @classmethod
+    def _custom_resource(cls, name: str) -> str:
+        if name.lower() in _RESOURCES_OF_RAY:
+            raise ValueError("it must be a custom resource from `ray start --resources`, and none of Ray's own")
+        if not re.fullmatch(r"\S+", name):
+            raise ValueError("it must be the name of one resource, with no spaces")
+        return name
+
     @field_validator("adapters", mode="before")
     @classmethod
     def _adapter_names(cls, adapters: Any) -> Any:
@@ -173,8 +188,9 @@ class ModelArgs(Section):
         spelled = {key.lstrip("-").replace("-", "_"): value for key, value in options.items() if value is not None}
         if reserved := sorted(spelled.keys() & _NOT_ENGINE_OPTIONS.keys()):
             raise ValueError(f"{reserved[0]} cannot be set here: {_NOT_ENGINE_OPTIONS[reserved[0]]}")
-        # Placement and scaling go by these before vLLM sees them.
-        for key in ("max_num_seqs", "max_loras", "max_cpu_loras", "max_lora_rank"):
+        if ours := sorted(spelled.keys() & cls.model_fields.keys()):
+            raise ValueError(f"{ours[0]} is no option of vLLM's: write `{ours[0]}` beside `checkpoint`")
+        for key in _ENGINE_COUNTS:
             if type(count := spelled.get(key, 1)) is not int or count < 1:
                 raise ValueError(f"{key} must be a whole number above 0")
         if spelled.get("max_lora_rank", 1) > LORA_RANKS[-1]:
@@ -235,24 +251,47 @@ def parse(schema: type[S], values: Any, path: str = "args") -> S:
         raise ConfigError("\n".join(_describe(schema, problem, path) for problem in shown)) from None
 
 
-def unknown_key(path: str, key: str, known: list[str]) -> str:
-    return (
-        f"{path}: unknown key.{did_you_mean(key, known) or ' The keys here are: ' + (', '.join(known) or 'none') + '.'}"
-    )
+def unknown_key(path: str, key: str, schema: type[BaseModel]) -> str:
+    meant = our_name_for(key) if schema in (ModelArgs, IngressArgs) else key
+    if advice := _right_place(meant, schema):
+        return f"{path}: unknown key. {advice}"
+    known = list(schema.model_fields)
+    hint = likely_meant(key, known) or f" The keys here are: {', '.join(known) or 'none'}."
+    if schema is ModelArgs and meant not in known:
+        hint += " If it is an option of `vllm serve`, move it under `engine`."
+    return f"{path}: unknown key.{hint}"
+
+
+def _right_place(key: str, schema: type[BaseModel]) -> str | None:
+    """For a key that is right, but not in this mapping."""
+    if key in schema.model_fields:
+        return None
+    for name in schema.model_fields:
+        if (section := section_of(schema, name)) and key in section.model_fields:
+            return f"Move it under `{name}`."
+    if schema is ModelArgs and key in COMMON_ENGINE_OPTIONS:
+        return "It is an option of `vllm serve`, so move it under `engine`."
+    if schema is ModelArgs and key in _NOT_ENGINE_OPTIONS:
+        return f"This option of `vllm serve` cannot be set: {_NOT_ENGINE_OPTIONS[key]}."
+    if schema is ModelArgs and key in IngressArgs.model_fields:
+        return "Move it to the `args` of the ingress."
+    if schema is IngressArgs and key in ModelArgs.model_fields:
+        return "Move it to the `args` of a model."
+    return None
 
 
 def _describe(schema: type[BaseModel], problem: Mapping[str, Any], root: str) -> str:
     place = problem["loc"]
     path = "".join([root, *(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)]).lstrip(".")
     if problem["type"] == "extra_forbidden":
-        return unknown_key(path, str(place[-1]), _keys_at(schema, place[:-1]))
+        return unknown_key(path, str(place[-1]), _section_at(schema, place[:-1]))
     if problem["type"] == "missing":
         return f"{path}: this key is required."
     cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must").rstrip(".")
     if problem["type"] == "value_error" and isinstance(problem["input"], dict | list):
         return f"{path or 'config'}: {cause}."
     choices = problem["ctx"]["expected"].split("'")[1::2] if problem["type"] == "literal_error" else []
-    return f"{path}: {cause}, not {reprlib.repr(problem['input'])}.{did_you_mean(str(problem['input']), choices)}"
+    return f"{path}: {cause}, not {reprlib.repr(problem['input'])}.{likely_meant(str(problem['input']), choices)}"
 
 
 def section_of(schema: type[BaseModel], key: str) -> type[BaseModel] | None:
@@ -262,10 +301,10 @@ def section_of(schema: type[BaseModel], key: str) -> type[BaseModel] | None:
     return next((each for each in candidates if isinstance(each, type) and issubclass(each, BaseModel)), None)
 
 
-def _keys_at(schema: type[BaseModel], place: tuple[int | str, ...]) -> list[str]:
+def _section_at(schema: type[BaseModel], place: tuple[int | str, ...]) -> type[BaseModel]:
     for part in place:
         schema = section_of(schema, str(part)) or schema
-    return list(schema.model_fields)
+    return schema
 
 
 def cache_root(configured: str | None = None) -> Path:

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from ray.serve.schema import ServeDeploySchema
 
 from nemoserve.config import ADMIN_KEYS, API_KEYS, IngressArgs, ModelArgs, parse, section_of, unknown_key
+from nemoserve.config_hints import COMMON_ENGINE_OPTIONS, our_name_for
 from nemoserve.errors import ConfigError, did_you_mean
 from nemoserve_ray.cards import builder_name
 from nemoserve_ray.serve_switches import LOCAL_SERVE_SWITCHES
@@ -37,6 +38,8 @@ class _StrictLoader(yaml.SafeLoader):
 
 
 def read_serve_config(path: str) -> dict[str, Any]:
+    if os.path.isdir(path) or (path.lower().endswith(".nemo") and os.path.exists(path)):
+        raise ConfigError(f"{path} is no serve config. If it is a checkpoint, try `nemoserve inspect {path}`.")
     try:
         with open(path, encoding="utf-8") as file:  # As `serve run` reads it.
             config = yaml.load(file, _StrictLoader)
@@ -100,12 +103,19 @@ def _unknown_keys(schema: type[BaseModel], values: Any, path: str) -> Iterator[s
     elif isinstance(values, dict):
         for key, value in values.items():
             place = f"{path}.{key}".lstrip(".")
-            if key in ModelArgs.model_fields and "args" in schema.model_fields:
-                yield f"{place}: this key belongs under `args`."
+            if key not in schema.model_fields and "args" in schema.model_fields and (home := _place_in_args(str(key))):
+                yield f"{place}: this key belongs {home}."
             elif key not in schema.model_fields:
-                yield unknown_key(place, str(key), list(schema.model_fields))
+                yield unknown_key(place, str(key), schema)
             elif section := section_of(schema, key):
                 yield from _unknown_keys(section, value, place)
+
+
+def _place_in_args(key: str) -> str | None:
+    ours = our_name_for(key)
+    if ours in ModelArgs.model_fields or ours in IngressArgs.model_fields:
+        return "under `args`" if ours == key else f"under `args`, as `{ours}`"
+    return "under `engine`, in `args`" if ours in COMMON_ENGINE_OPTIONS else None
 
 
 def _keys_in(value: Any) -> Iterator[str]:
