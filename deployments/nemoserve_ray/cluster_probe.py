@@ -32,7 +32,10 @@ def ask_for_nodes(address: str) -> list[dict[str, float]]:
         return list(json.loads(_last_line(probe.stdout)))
     timed_out = probe.returncode == -signal.SIGALRM
     cause = f"it gave no answer in {patience_s} s" if timed_out else _last_line(probe.stderr).rstrip(".")
-    raise ConfigError(f"Cannot reach the Ray cluster at {address}: {cause}. Check --address or RAY_ADDRESS.")
+    where = "on this machine" if address == "auto" else f"at {address}"
+    raise ConfigError(
+        f"Cannot reach the Ray cluster {where}: {cause}. Check --address or RAY_ADDRESS, where `local` means none."
+    )
 
 
 def _last_line(printed: str) -> str:

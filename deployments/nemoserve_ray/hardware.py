@@ -67,6 +67,11 @@ def require_reachable(address: str) -> None:
         ask_for_nodes(address)
 
 
+def cluster_to_join() -> str:
+    """Where `serve run` deploys, or "local" if it starts Ray itself. It contacts nothing."""
+    return os.environ.get("RAY_ADDRESS") or ("auto" if ray_internals.local_cluster_is_running() else "local")
+
+
 def _meant_address(address: str | None) -> str:
     if address and address != "auto":
         return address

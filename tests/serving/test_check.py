@@ -11,26 +11,10 @@ from nemoserve.cli.serving import default_name
 from nemoserve.config import Autoscaling
 from nemoserve.engine import devices
 from nemoserve_ray.hardware import Hardware
-from nemoserve_ray.serve_config import LOCAL_SERVE_SWITCHES
-from tests.references import ATLAS, ROOT, Reference, run_cli
-
-DEFAULT = (ROOT / "serve_config.yaml").read_text()
-
-
-@pytest.fixture
-def check(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    monkeypatch.setenv("RAY_ADDRESS", "local")
-
-    def run(text=None, **args):
-        if text is None:
-            config = yaml.safe_load(DEFAULT)
-            config["applications"][1]["args"] = {"checkpoint": str(ATLAS.path)} | args
-            text = yaml.safe_dump(config)
-        (tmp_path / "config.yaml").write_bytes(text.encode())
-        return run_cli(capsys, "check", tmp_path / "config.yaml")
-
-    return run
+from nemoserve_ray.serve_switches import LOCAL_SERVE_SWITCHES
+from tests.references import ATLAS, ROOT, Reference
+from tests.serving.checking import DEFAULT
+from tests.serving.checking import check as check
 
 
 def test_the_default_config_passes_however_it_is_saved(check):
@@ -84,6 +68,21 @@ def test_the_commented_example_passes_once_uncommented(check):
             "'json' is claimed by",
         ),
         ({"device": "cude"}, "Did you mean 'cuda'?"),
+        ({"device": "gpu"}, "Did you mean 'cuda'?"),
+        ({"dtype": "fp16"}, "Did you mean 'float16'?"),
+        ({"dtype": "BF16"}, "Did you mean 'bfloat16'?"),
+        ({"checkpoint": None, "model": "examples/atlas.nemo"}, "args.model: unknown key. Did you mean 'checkpoint'?"),
+        ({"loras": {}}, "Did you mean 'adapters'?"),
+        ({"max_num_seqs": 8}, "args.max_num_seqs: unknown key. It is an option of `vllm serve`, so move it under"),
+        ({"enable-prefix-caching": True}, "so move it under `engine`"),
+        ({"disable_sliding_window": True}, "If it is an option of `vllm serve`, move it under `engine`."),
+        ({"served_model_name": "x"}, "clients send the application's `name`"),
+        ({"max_replicas": 2}, "args.max_replicas: unknown key. Move it under `autoscaling`."),
+        ({"allow_anonymous": True}, "Move it to the `args` of the ingress."),
+        ({"engine": {"gpu_fraction": 0.5}}, "write `gpu_fraction` beside `checkpoint`"),
+        ({"node_resource": "GPU"}, "args.node_resource: it must be a custom resource"),
+        ({"node_resource": "Memory"}, "args.node_resource: it must be a custom resource"),
+        ({"node_resource": "a, b"}, "args.node_resource: it must be the name of one resource"),
         ({"tensor_parallel_size": True}, "args.tensor_parallel_size: it must be a number"),
         ({"tensor_parallel_size": 3}, "4 attention heads, 2 KV groups and FFN of 256 evenly. Use one of 1, 2, 4."),
         ({"pipeline_parallel_size": 5}, "5 stages are more than the model's 4 layers"),
@@ -109,6 +108,12 @@ def test_a_mistake_in_args(check, args, expected):
         ("http_options", "http_option", "http_option: unknown key. Did you mean 'http_options'?"),
         ("port: 8000", "prot: 8000", "http_options.prot: unknown key. Did you mean 'port'?"),
         ("port: 8000", "port: eighty", "http_options.port"),
+        ("port: 8000", "port: 80000", "http_options.port: 80000 is not a port"),
+        ("port: 8001", "port: 8000", "grpc_options.port: 8000 is the HTTP port too"),
+        ("http_options:", "port: 9000\nhttp_options:", "port: unknown key. Move it under `http_options`."),
+        ("add_to_server", "add_to_sever", "Write nemoserve_ray.triton_servicer.add_to_server."),
+        ("    route_prefix", "    model: x\n    route_prefix", "this key belongs under `args`, as `checkpoint`"),
+        ("    route_prefix", "    deployments: [{name: replica}]\n    route_prefix", "Did you mean 'Replica'?"),
         ("    route_prefix: null\n", "", "Write `route_prefix: null`"),
         ("      gpu_fraction", "    gpu_fraction", "applications[1].gpu_fraction: this key belongs under `args`"),
         ("checkpoint: examples", "chekpoint: examples", "Did you mean 'checkpoint'?"),

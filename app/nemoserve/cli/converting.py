@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from nemoserve.cli.common import conversion_flags, size_text
+from nemoserve.cli.common import conversion_flags, refuse_serve_config, size_text
 from nemoserve.conversion.jobs import Job
 from nemoserve.conversion.output import convert
 from nemoserve.conversion.planning import resolve_options
@@ -17,6 +17,7 @@ from nemoserve.conversion.writing import Progress
 
 
 def run_convert(arguments: Namespace) -> None:
+    refuse_serve_config(arguments.checkpoint)
     with _progress_bar("converting") as progress:
         folder = convert(
             arguments.checkpoint,
@@ -30,6 +31,7 @@ def run_convert(arguments: Namespace) -> None:
 
 
 def run_verify(arguments: Namespace) -> None:
+    refuse_serve_config(arguments.checkpoint)
     options = resolve_options(**conversion_flags(arguments))
     with _progress_bar("comparing") as progress:
         job = Job.of(arguments.checkpoint, arguments.base, arguments.merge)

@@ -5,6 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from nemoserve.cli.common import refuse_serve_config
 from nemoserve.cli.serving import become_server
 from nemoserve.engine.devices import installed_device
 from nemoserve.errors import ConfigError
@@ -13,6 +14,7 @@ from nemoserve_ray.serve_config import single_model_config
 
 
 def run(arguments: Namespace) -> None:
+    refuse_serve_config(arguments.nemo_checkpoint)
     if arguments.debug_mode:
         os.environ["VLLM_LOGGING_LEVEL"] = "DEBUG"
     become_server(serve_config(arguments))

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from nemoserve.cli.common import conversion_flags, print_table, size_text
+from nemoserve.cli.common import conversion_flags, print_table, refuse_serve_config, size_text
 from nemoserve.conversion.adapters.planning import AdapterPlan
 from nemoserve.conversion.documents import generation_config
 from nemoserve.conversion.jobs import Job
@@ -18,6 +18,7 @@ from nemoserve.errors import NemoserveError
 
 def run(arguments: Namespace) -> None:
     try:
+        refuse_serve_config(arguments.checkpoint)
         options = resolve_options(**conversion_flags(arguments))
         job = Job.of(arguments.checkpoint, arguments.base, None)
         plan = job.plan(options, for_listing=True)

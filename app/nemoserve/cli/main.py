@@ -1,20 +1,50 @@
 """The `nemoserve` command. A command's module is imported only when it runs, so that `--help` answers at once."""
 
 import argparse
+import os
+import select
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 from nemoserve.cli.manifest_flags import add_manifest_flags
 from nemoserve.errors import NemoserveError
+from nemoserve.versions import installed_versions, require_pinned_versions
 
 _CHECKPOINT_HELP = "a .nemo file, a NeMo 2 or Megatron-Bridge folder, a Hub id, or an hf:// or s3:// address"
+# Another release of Ray or vLLM could break these modules as they are imported.
+_NEED_PINNED_VERSIONS = ("checking", "serving", "deploying", "batching")
+_OUTPUTS = (1, 2)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    try:
+        try:
+            return _run(build_parser().parse_args(argv))
+        finally:
+            print(end="", flush=True)  # Else a closed pipe would be met only as Python exits.
+    except BrokenPipeError:
+        if not (closed := _closed_outputs()):
+            raise  # It was some other pipe, which is a real fault.
+        for descriptor in closed:  # What is still buffered goes nowhere.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        return 128 + signal.SIGPIPE  # As a shell reports any other command whose reader has left.
+
+
+def _closed_outputs() -> list[int]:
+    watched = select.poll()
+    for descriptor in _OUTPUTS:
+        watched.register(descriptor, select.POLLERR | select.POLLHUP)
+    return [descriptor for descriptor, _ in watched.poll(0)]
+
+
+def _run(arguments: argparse.Namespace) -> int:
     module, function = arguments.handler.split(":")
     try:
+        if module in _NEED_PINNED_VERSIONS:
+            require_pinned_versions()
         getattr(import_module(f"nemoserve.cli.{module}"), function)(arguments)
     except NemoserveError as error:
         print(f"nemoserve: {error}", file=sys.stderr)
@@ -24,8 +54,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+class _PrintVersions(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        for name, version in installed_versions().items():
+            print(name, version or "is not installed")
+        parser.exit()
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nemoserve", description="Serve NVIDIA NeMo checkpoints as they are.")
+    parser.add_argument(
+        "--version", action=_PrintVersions, nargs=0, help="show the versions of nemoserve, Ray and vLLM"
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, handler: str, summary: str) -> argparse.ArgumentParser:
@@ -57,18 +97,26 @@ def build_parser() -> argparse.ArgumentParser:
 
     check = command("check", "checking:run", "find the mistakes in a serve config before anything starts")
     check.add_argument("config", nargs="?", default="serve_config.yaml", metavar="CONFIG")
-    check.add_argument("--address", help="a Ray cluster to compare with (default: $RAY_ADDRESS, or one running here)")
+    check.add_argument("--address", help="a Ray cluster to compare with (default: $RAY_ADDRESS, else this machine)")
+    check.add_argument(
+        "--for-cluster", action="store_true", help="the config runs elsewhere: skip what this machine cannot tell"
+    )
+    check.add_argument(
+        "--device",
+        choices=("cuda", "cpu", "neuron"),
+        help="what `device: auto` becomes (default: cuda with --for-cluster, else that of the installed vLLM)",
+    )
 
-    serve = command("serve", "serving:run", "serve one model, with no YAML")
-    _add_checkpoint(serve)
+    serve = command("serve", "serving:run", "serve one model with no YAML, or check and serve a config")
+    _add_checkpoint(serve, f"{_CHECKPOINT_HELP}; or a serve config, which takes no flags")
     serve.add_argument("--name", help="what clients send as `model` (default: from the checkpoint's name)")
     serve.add_argument(
         "--lora", action="append", default=[], type=_adapter, metavar="NAME=PATH", help="may be repeated"
     )
     serve.add_argument("--adapter-dir", metavar="FOLDER", help="serve whatever adapter lands here")
-    serve.add_argument("--host", default="127.0.0.1")
-    serve.add_argument("--port", type=int, default=8000)
-    serve.add_argument("--grpc-port", type=int, default=8001, help="for Triton's clients")
+    serve.add_argument("--host", help="default: 127.0.0.1")
+    serve.add_argument("--port", type=int, help="default: 8000")
+    serve.add_argument("--grpc-port", type=int, help="for Triton's clients (default: 8001)")
     serve.add_argument("--allow-anonymous", action="store_true", help="beyond loopback, serve with no API key")
     serve.add_argument("--device", help="auto, cuda, cpu or neuron")
     for option in ("tensor-parallel-size", "pipeline-parallel-size", "max-model-len", "cpus-per-worker"):
@@ -96,8 +144,8 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help=_CHECKPOINT_HELP)
+def _add_checkpoint(parser: argparse.ArgumentParser, summary: str = _CHECKPOINT_HELP) -> None:
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help=summary)
     parser.add_argument("--dtype", help="auto (as stored), bfloat16, float16 or float32")
     parser.add_argument("--model-type", help="the family, such as llama (default: detected)")
     parser.add_argument("--tokenizer", help="a folder, file or Hub id, for a checkpoint that only names its tokenizer")
