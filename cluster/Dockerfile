@@ -4,11 +4,14 @@ ARG BASE=vllm/vllm-openai:v0.32.0
 FROM ${BASE}
 
 USER root
-COPY pyproject.toml README.md /src/
+COPY pyproject.toml README.md cluster/keep_base.py constraints/gpu.txt /src/
 COPY app /src/app
 COPY deployments /src/deployments
-# With no `gpu` or `cpu` extra, the base keeps its own vLLM and torch.
-RUN python3 -m pip install --no-cache-dir '/src[s3]' && rm -r /src \
+# With no `gpu` or `cpu` extra, the base keeps its own vLLM, torch and NCCL. keep_base.py makes sure.
+RUN python3 -m pip install --no-cache-dir uv \
+    && python3 /src/keep_base.py /src/gpu.txt \
+        python3 -m uv pip install --system --python "$(command -v python3)" --no-cache --compile-bytecode '/src[s3]' \
+    && rm -r /src \
     && python3 -c "from importlib.metadata import version; assert version('vllm').startswith('0.32.0'), version('vllm')" \
     && (getent passwd 1000 || useradd --uid 1000 --no-create-home nemoserve) \
     && install -d -o 1000 /home/nemoserve
