@@ -11,11 +11,11 @@ Resources = dict[str, float]
 
 RESOURCE_NAMES = {"cuda": "GPU", "cpu": "CPU", "neuron": "neuron_cores"}
 USUAL_DEVICES_PER_NODE = 8
-_TRACE = 0.001  # Ray's way to ask for a kind of node without using it up.
+TRACE = 0.001  # Ray's way to ask for a kind of node without using it up.
 _ROUNDING = 1e-6
 
 # For the ingress and the Converters. Elsewhere they would keep a device's node from scaling down, and be lost with it.
-ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": _TRACE}}
+ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": TRACE}}
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def plan_placement(args: ModelArgs, device: Device, nodes: Sequence[Resources] =
     """`nodes` are the cluster's live nodes with all that they have, if it is known."""
     resource = RESOURCE_NAMES[device]
     each = devices_a_worker(args, device)
-    kind = {f"accelerator_type:{args.accelerator_type}": _TRACE} if args.accelerator_type and device != "cpu" else {}
+    kind = _kind_of_node(args, device)
     tp, pp = args.tensor_parallel_size, args.pipeline_parallel_size
 
     def bundle(workers: int) -> Resources:
@@ -75,6 +75,16 @@ def plan_placement(args: ModelArgs, device: Device, nodes: Sequence[Resources] =
     if stage_fits and tp > 1 and pp > 1:
         return Placement([bundle(tp) for _ in range(pp)], "PACK", {}, stage_bundles=True)
     return Placement([bundle(1) for _ in range(tp * pp)], "STRICT_PACK" if stage_fits and pp == 1 else "PACK", {})
+
+
+def _kind_of_node(args: ModelArgs, device: Device) -> Resources:
+    """What each bundle asks for besides its devices, so that it goes only to the nodes that are meant for it."""
+    kind = {}
+    if args.accelerator_type and device != "cpu":
+        kind[f"accelerator_type:{args.accelerator_type}"] = TRACE
+    if args.node_resource:
+        kind[args.node_resource] = TRACE
+    return kind
 
 
 def total(parts: Iterable[Resources]) -> Resources:

@@ -1,5 +1,7 @@
 import os
+import shlex
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -7,12 +9,16 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tests.programs import program, require
-from tests.service.harness import free_port, wait_for
+from tests.service.harness import BIN, free_port, wait_for
+
+
+def run_client(client, *words, given=None):
+    return subprocess.run([*client, *words], input=given, capture_output=True, text=True)
 
 
 @pytest.fixture(scope="session")
-def kubectl(tmp_path_factory):
-    """Runs kubectl against a real API server that holds KubeRay's CRDs. No node joins it, so no pod runs."""
+def kubectl_command(tmp_path_factory):
+    """Of a client of a real API server that holds KubeRay's CRDs. No node joins it, so no pod runs."""
     crds = Path(require(os.environ.get("KUBERAY_CRDS"), "KUBERAY_CRDS, a folder of KubeRay's CRDs"))
     folder, port = tmp_path_factory.mktemp("kubernetes"), free_port()
     store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
@@ -33,8 +39,7 @@ def kubectl(tmp_path_factory):
     client = [program("kubectl"), f"--server=https://127.0.0.1:{port}", "--token=token", "--insecure-skip-tls-verify"]
     client += ["--kubeconfig=/dev/null", f"--cache-dir={folder}/cache"]
 
-    def run(*words, given=None):
-        return subprocess.run([*client, *words], input=given, capture_output=True, text=True)
+    run = partial(run_client, client)
 
     with open(folder / "log", "wb") as log:
         servers = [
@@ -48,8 +53,22 @@ def kubectl(tmp_path_factory):
             ["wait", "--for=condition=established", "--timeout=120s", "crd", "--all"],
         ):
             wait_for(lambda words=words: run(*words).returncode == 0, lambda words=words: run(*words).stderr, 120)
-        yield run
+        yield client
     finally:
         for server in servers:
             server.kill()
             server.wait()
+
+
+@pytest.fixture
+def kubectl(kubectl_command):
+    return partial(run_client, kubectl_command)
+
+
+@pytest.fixture
+def kubectl_path(kubectl_command, tmp_path_factory):
+    """A `PATH` on which the manual's commands find `nemoserve`, and a `kubectl` for that server."""
+    script = tmp_path_factory.mktemp("bin") / "kubectl"
+    script.write_text(f'#!/bin/sh\nexec {shlex.join(kubectl_command)} "$@"\n')
+    script.chmod(0o755)
+    return f"{script.parent}:{BIN}:{os.defpath}"

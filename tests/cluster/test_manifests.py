@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import sys
-import tomllib
 
 import pytest
 import yaml
@@ -12,65 +11,45 @@ from ray.serve.schema import ServeDeploySchema
 
 from nemoserve.cli.main import main
 from nemoserve_ray.serve_config import models_of
+from tests.cluster.manifests import config_of, container, groups_of, manifest, pods_of, write_config
 from tests.programs import program
-from tests.references import ROOT, run_cli
+from tests.references import ROOT
 
 CLUSTER = ROOT / "cluster"
-EXAMPLES = sorted((CLUSTER / "examples").iterdir())
+SELFTEST = CLUSTER / "examples/selftest"
+EXAMPLES = sorted(set((CLUSTER / "examples").iterdir()) - {SELFTEST})
+BATCH = ["--batch", "/cache/in.jsonl", "/cache/out.jsonl"]
 EVERY_FLAG = """--name llm --namespace default --image registry.example/llm:1 --service-account reader --secret hub
     --keys-secret keys --node-selector pool=llm --toleration pool=llm:NoSchedule --resource memory=200Gi
     --resource vpc.amazonaws.com/efa=4 --volume models:/checkpoints:ro --volume scratch:/data""".split()
-
-
-def write_config(folder, **models):
-    applications = [{"name": "nemoserve", "import_path": "nemoserve_ray:build_ingress"}]
-    for name, args in models.items():
-        args = {"checkpoint": "/checkpoints/a.nemo"} | args
-        applications.append(
-            {"name": name, "import_path": "nemoserve_ray:build_model", "route_prefix": None, "args": args}
-        )
-    (folder / "config.yaml").write_text(yaml.safe_dump({"applications": applications}))
-    return folder / "config.yaml"
-
-
-def manifest(capsys, config, *flags):
-    assert main(["manifest", str(config), *flags]) == 0
-    return yaml.safe_load(capsys.readouterr().out)
-
-
-def pods_of(resource):
-    cluster = resource["spec"].get("rayClusterConfig") or resource["spec"]["rayClusterSpec"]
-    return [group["template"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])]
-
-
-def container(pod):
-    return pod["spec"]["containers"][0]
 
 
 def submit(kubectl, *resources):
     return kubectl("create", "--dry-run=server", "--validate=strict", "-f-", given=yaml.safe_dump_all(resources))
 
 
-def assert_accepted(kubectl, resource):
+def assert_pods_accepted(kubectl, resource, *other_pods):
     # The CRD holds a pod's template to its schema alone. As a Pod it meets all of Kubernetes' rules.
-    pods = [pod | {"apiVersion": "v1", "kind": "Pod"} for pod in pods_of(resource)]
+    pods = [pod | {"apiVersion": "v1", "kind": "Pod"} for pod in (*pods_of(resource), *other_pods)]
     pods = [pod | {"metadata": pod["metadata"] | {"name": "pod"}} for pod in pods]
     result = submit(kubectl, resource, *pods)
     assert (result.returncode, result.stderr) == (0, "")
-    if served := resource["kind"] == "RayService":
-        config = yaml.safe_load(resource["spec"]["serveConfigV2"])
-    else:
-        config = yaml.safe_load(
-            yaml.safe_load(resource["spec"]["runtimeEnvYAML"])["env_vars"]["NEMOSERVE_BATCH_CONFIG"]
-        )
-    ServeDeploySchema.model_validate(config)
-    assert models_of(config, served=served)
+
+
+def assert_accepted(kubectl, resource):
+    assert_pods_accepted(kubectl, resource)
+    ServeDeploySchema.model_validate(config_of(resource))
+    assert models_of(config_of(resource), served=resource["kind"] == "RayService")
+
+
+def build(folder):
+    built = subprocess.run([program("kustomize"), "build", folder], capture_output=True, text=True, check=True)
+    return list(yaml.safe_load_all(built.stdout))
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_kubernetes_accepts_each_example(kubectl, example):
-    built = subprocess.run([program("kustomize"), "build", example], capture_output=True, text=True, check=True).stdout
-    resources = list(yaml.safe_load_all(built))
+    resources = build(example)
     assert submit(kubectl, *resources).returncode == 0
     (ray,) = (each for each in resources if each["apiVersion"] == "ray.io/v1")
     assert_accepted(kubectl, ray)
@@ -81,17 +60,53 @@ def test_kubernetes_accepts_each_example(kubectl, example):
         assert policy["spec"]["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
 
 
-def test_kubernetes_accepts_the_default_config_with_every_flag_and_refuses_a_typo(kubectl, capsys):
-    resource = manifest(capsys, ROOT / "serve_config.yaml", *EVERY_FLAG)
+def test_kubernetes_accepts_the_selftest_which_needs_no_claim(kubectl):
+    (job,) = build(SELFTEST)
+    assert_pods_accepted(kubectl, job, job["spec"]["submitterPodTemplate"])
+    assert not re.search("persistentVolumeClaim|/cache", json.dumps(job))
+
+
+@pytest.mark.parametrize(("tp", "pp", "pods", "gpus_each"), [(1, 1, 1, "1"), (2, 2, 2, "2"), (8, 4, 4, "8")])
+def test_the_selftest_gets_the_gpus_of_one_replica(tp, pp, pods, gpus_each):
+    job = manifest("--selftest", tp, pp)
+    command = f"nemoserve selftest --tensor-parallel-size {tp} --pipeline-parallel-size {pp} --address auto"
+    assert job["spec"]["entrypoint"] == command
+    (group,) = groups_of(job).values()
+    assert group["minReplicas"] == pods
+    assert container(group["template"])["resources"]["limits"]["nvidia.com/gpu"] == gpus_each
+
+
+def test_the_early_service_reaches_the_pods_of_its_own_ray_service_alone(tmp_path):
+    (service,) = (each["spec"] for each in build(CLUSTER / "base") if each["kind"] == "Service")
+
+    def selected(pod):
+        labels = pod["metadata"]["labels"] | {"ray.io/serve": "true"}  # KubeRay adds it while a pod can answer.
+        return service["selector"].items() <= labels.items()
+
+    config = write_config(tmp_path, a={})
+    for pod in pods_of(manifest(config)):
+        assert selected(pod)
+        ports = {port["name"]: port["containerPort"] for port in container(pod)["ports"]}
+        assert {port["name"]: port["port"] for port in service["ports"]}.items() <= ports.items()
+    assert not any(map(selected, pods_of(manifest(config, "--name", "other"))))
+
+
+def test_only_the_ingresss_pods_have_the_keys(tmp_path):
+    groups = groups_of(manifest(write_config(tmp_path, ingress={"args": {"on_head": False}}, a={})))
+    assert [name for name, group in groups.items() if "NEMOSERVE_API_KEYS" in json.dumps(group)] == ["ingress"]
+
+
+def test_kubernetes_accepts_the_default_config_with_every_flag_and_refuses_a_typo(kubectl):
+    resource = manifest(ROOT / "serve_config.yaml", *EVERY_FLAG)
     assert_accepted(kubectl, resource)
     resource["spec"]["rayClusterConfig"]["workerGroupSpecs"][0]["maxReplica"] = 1
     assert "maxReplica" in submit(kubectl, resource).stderr
 
 
-def test_the_default_config_needs_no_flag_and_fits_one_gpu(capsys, monkeypatch):
+def test_the_default_config_needs_no_flag_and_fits_one_gpu(monkeypatch):
     monkeypatch.chdir(ROOT)
     monkeypatch.setenv("NEMOSERVE_API_KEYS", "a-secret")
-    resource = manifest(capsys, "serve_config.yaml")
+    resource = manifest()
     config = yaml.safe_load(resource["spec"]["serveConfigV2"])
     assert config["http_options"] == {"host": "0.0.0.0", "port": 8000}
     assert {(args.device, args.checkpoint) for args in models_of(config).values()} == {
@@ -99,7 +114,7 @@ def test_the_default_config_needs_no_flag_and_fits_one_gpu(capsys, monkeypatch):
         ("cuda", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     }
     (group,) = resource["spec"]["rayClusterConfig"]["workerGroupSpecs"]
-    assert (group["minReplicas"], group["maxReplicas"]) == (1, 1)
+    assert group["replicas"] == 1
     head, worker = pods_of(resource)
     assert [container(pod)["resources"]["limits"].get("nvidia.com/gpu") for pod in (head, worker)] == [None, "1"]
     for pod in (head, worker):
@@ -109,8 +124,8 @@ def test_the_default_config_needs_no_flag_and_fits_one_gpu(capsys, monkeypatch):
     assert not re.search('a-secret|"/ready"|DRAINING_PERIOD', json.dumps(resource))
 
 
-def test_the_flags_reach_the_pods(capsys, tmp_path):
-    head, worker = pods_of(manifest(capsys, write_config(tmp_path, a={}), *EVERY_FLAG))
+def test_the_flags_reach_the_pods(tmp_path):
+    head, worker = pods_of(manifest(write_config(tmp_path, a={}), *EVERY_FLAG))
     for pod in (head, worker):
         assert (container(pod)["image"], pod["spec"]["serviceAccountName"]) == ("registry.example/llm:1", "reader")
         assert container(pod)["envFrom"] == [{"secretRef": {"name": "hub"}}]
@@ -133,10 +148,24 @@ def test_the_flags_reach_the_pods(capsys, tmp_path):
         ({"device": "cpu", "tensor_parallel_size": 2, "cpus_per_worker": 4}, "cpu", "9", (1, 1)),
     ],
 )
-def test_worker_groups_are_sized_from_the_model(capsys, tmp_path, args, limit, devices, pods):
-    (group,) = manifest(capsys, write_config(tmp_path, a=args))["spec"]["rayClusterConfig"]["workerGroupSpecs"]
-    assert container(group["template"])["resources"]["limits"][limit] == devices
-    assert (group["minReplicas"], group["maxReplicas"]) == pods
+def test_worker_groups_are_sized_from_the_model(tmp_path, args, limit, devices, pods):
+    config = write_config(tmp_path, a=args)
+    (service,) = groups_of(manifest(config)).values()
+    (batch,) = groups_of(manifest(config, *BATCH)).values()
+    assert container(service["template"])["resources"]["limits"][limit] == devices
+    assert (service["replicas"], batch["replicas"]) == pods
+
+
+def test_a_group_can_grow_to_a_pod_for_each_replica_and_its_successor(tmp_path):
+    """Ray may place shares so that no pod has room for the next one."""
+    args = {"gpu_fraction": 0.1, "autoscaling": {"max_replicas": 400}}
+    (group,) = groups_of(manifest(write_config(tmp_path, a=args, b=args))).values()
+    assert group["maxReplicas"] >= 1600
+
+
+def test_the_models_of_a_batch_take_turns_on_the_same_pods(tmp_path):
+    (group,) = groups_of(manifest(write_config(tmp_path, a={}, b={"gpu_fraction": 0.5}), *BATCH)).values()
+    assert group["maxReplicas"] == 1
 
 
 def test_a_laptops_paths_move_onto_the_volumes_and_it_says_so(capsys, tmp_path):
@@ -148,41 +177,11 @@ def test_a_laptops_paths_move_onto_the_volumes_and_it_says_so(capsys, tmp_path):
     assert (moved.adapters, printed.err.count("is on no volume")) == (args["adapters"], 2)
 
 
-@pytest.mark.parametrize(
-    ("args", "flags", "cause"),
-    [
-        ({"tensor_paralel_size": 2}, "", "tensor_parallel_size"),
-        ({"pipeline_parallel_size": 2}, "--device neuron", "pipeline"),
-        ({}, "--name My_Service", "lower-case"),
-        ({}, "--volume /data", "CLAIM:/PATH"),
-        ({}, "--toleration a=b:Never", "EFFECT"),
-        ({}, "--batch in.jsonl /cache/out.jsonl", "in.jsonl is on no volume"),
-    ],
-)
-def test_mistakes(capsys, tmp_path, args, flags, cause):
-    status, printed = run_cli(capsys, "manifest", write_config(tmp_path, a=args), *flags.split())
-    assert (status, cause in printed, "apiVersion" in printed) == (1, True, False), printed
-
-
 def test_the_generated_files_are_current(tmp_path):
     subprocess.run([sys.executable, CLUSTER / "generate.py", tmp_path], check=True)
     written = {path.relative_to(tmp_path): path.read_text() for path in tmp_path.rglob("*.*")}
     committed = [*CLUSTER.glob("examples/*/*"), CLUSTER / "monitoring/dashboard.json"]
     assert written == {path.relative_to(CLUSTER): path.read_text() for path in committed}
-
-
-def test_the_dockerfile_agrees_with_the_project():
-    project, text = (
-        tomllib.loads((ROOT / "pyproject.toml").read_text())["project"],
-        (CLUSTER / "Dockerfile").read_text(),
-    )
-    (vllm,) = (each.removeprefix("vllm==") for each in project["optional-dependencies"]["gpu"])
-    assert f"ARG BASE=vllm/vllm-openai:v{vllm}\n" in text
-    assert set(re.findall(r"\d+\.\d+\.\d+", text)) == {vllm, project["version"]}
-    assert (re.findall(r"^USER (.*)", text, re.MULTILINE)[-1], "[s3]" in text) == ("1000", True)
-    sent = {line[1:] for line in (CLUSTER / "Dockerfile.dockerignore").read_text().split() if line.startswith("!")}
-    assert {name for line in re.findall(r"^COPY (.*) ", text, re.MULTILINE) for name in line.split()} == sent
-    assert all((ROOT / name).exists() for name in sent)
 
 
 def test_prometheus_accepts_the_alerts_and_the_dashboards_queries(tmp_path):

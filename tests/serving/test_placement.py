@@ -36,6 +36,21 @@ def test_a_stage_shares_a_node_wherever_it_fits_on_one(model, gpus_per_node, bun
     assert (placement.bundles, placement.strategy) == ([{"GPU": count} for count in bundles], strategy)
 
 
+@pytest.mark.parametrize("device", ["cuda", "cpu", "neuron"])
+@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 1), (2, 2), (16, 1)])
+def test_a_node_resource_keeps_every_bundle_off_other_nodes(device, tp, pp):
+    placement = plan_placement(args(tp, pp, node_resource="fast"), device)
+    node = {"GPU": 16, "CPU": 16, "neuron_cores": 16}
+    assert all("fast" in bundle for bundle in placement.bundles)
+    assert placement.fits([node | {"fast": 1}])
+    assert not placement.fits([node])
+
+
+def test_a_node_without_the_node_resource_does_not_decide_the_layout():
+    nodes = [{"GPU": 8}, {"GPU": 4, "fast": 1}, {"GPU": 4, "fast": 1}]
+    assert plan_placement(args(8, node_resource="fast"), "cuda", nodes).fits(nodes)
+
+
 def test_room_is_counted_node_by_node():
     stages = plan_placement(args(2, 2), "cuda")
     assert stages.fits([{"GPU": 3}, {"GPU": 2}])

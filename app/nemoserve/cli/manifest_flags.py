@@ -5,7 +5,7 @@ import argparse
 
 def add_manifest_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
-    flag("config", nargs="?", default="serve_config.yaml", metavar="CONFIG")
+    flag("config", nargs="?", metavar="CONFIG", help="default: serve_config.yaml")
     flag("--name", help="default: nemoserve")
     flag("--namespace")
     flag("--image", help="one built from cluster/Dockerfile (default: nemoserve:VERSION)")
@@ -21,5 +21,10 @@ def add_manifest_flags(parser: argparse.ArgumentParser) -> None:
     ):
         flag(f"--{name}", action="append", default=[], metavar=form, help=f"{summary}; may be repeated")
     flag("--redis", metavar="HOST:PORT", help="keep Ray's state there, so that replicas outlive the head")
-    flag("--in-place", action="store_true", help="start no second cluster for an upgrade")
-    flag("--batch", nargs=2, metavar=("INPUT", "OUTPUT"), help="print a RayJob that runs this batch")
+    flag("--in-place", action="store_true", help="start no second cluster for an upgrade; you patch the running one")
+    flag(
+        "--deployed", metavar="FILE", help="the RayService as it runs now, whose worker groups are to keep their order"
+    )
+    job = parser.add_mutually_exclusive_group().add_argument
+    job("--batch", nargs=2, metavar=("INPUT", "OUTPUT"), help="print a RayJob that runs this batch")
+    job("--selftest", nargs=2, type=int, metavar=("TP", "PP"), help="print a RayJob that runs `nemoserve selftest`")

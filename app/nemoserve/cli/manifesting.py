@@ -3,33 +3,61 @@
 import re
 import sys
 from argparse import Namespace
+from collections import Counter
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from nemoserve.errors import ConfigError
-from nemoserve_ray.kubernetes.manifests import ray_job, ray_service, to_yaml
-from nemoserve_ray.kubernetes.settings import Settings, Volume
-from nemoserve_ray.serve_config import read_serve_config
+from nemoserve_ray.kubernetes.deployed import read_deployed
+from nemoserve_ray.kubernetes.manifests import ray_job, ray_service, selftest_job, to_yaml
+from nemoserve_ray.kubernetes.settings import Json, Settings, Volume
+from nemoserve_ray.serve_config import models_of, read_serve_config
 
 _PLAIN = ("name", "namespace", "image", "device", "service_account", "keys_secret", "secrets", "redis", "in_place")
+_FOR_A_SERVICE = ("keys_secret", "redis", "in_place", "deployed")
 
 
 def run(arguments: Namespace) -> None:
     settings = Settings(
         **{name: value for name in _PLAIN if (value := getattr(arguments, name)) is not None},
-        node_selector=dict(_pair("--node-selector", each) for each in arguments.node_selector),
-        resources=dict(_pair("--resource", each) for each in arguments.resource),
+        node_selector=_pairs("--node-selector", arguments.node_selector),
+        resources=_pairs("--resource", arguments.resource),
         tolerations=[_toleration(each) for each in arguments.toleration],
         claims=[_volume(each) for each in arguments.volume],
     )
+    _note_repeats("--volume", [str(volume.path) for volume in settings.claims])
+    if arguments.batch or arguments.selftest:
+        for name in _FOR_A_SERVICE:
+            if getattr(arguments, name):
+                _note(f"--{name.replace('_', '-')} is for a RayService, and has no effect on a RayJob.")
+    print(to_yaml(_manifest(arguments, settings)), end="")
 
-    def note(text: str) -> None:
-        print(f"nemoserve: {text}", file=sys.stderr)
 
-    config = read_serve_config(arguments.config)
-    manifest = (
-        ray_job(config, settings, arguments.batch, note) if arguments.batch else ray_service(config, settings, note)
-    )
-    print(to_yaml(manifest), end="")
+def _manifest(arguments: Namespace, settings: Settings) -> Json:
+    if arguments.selftest:
+        if arguments.config:
+            _note(f"{arguments.config} is not read, since the self-test makes a model of its own.")
+        named = replace(settings, name=arguments.name or "nemoserve-selftest")
+        return selftest_job(named, *arguments.selftest)
+    config = read_serve_config(arguments.config or "serve_config.yaml")
+    if arguments.device:
+        for name, args in models_of(config, served=False).items():
+            if args.device not in ("auto", arguments.device):
+                _note(f"{name}: it stays on {args.device}, since --device is only for `device: auto`.")
+    if arguments.batch:
+        return ray_job(config, settings, arguments.batch, _note)
+    deployed = read_deployed(arguments.deployed) if arguments.deployed else []
+    return ray_service(config, settings, _note, deployed)
+
+
+def _note(text: str) -> None:
+    print(f"nemoserve: {text}", file=sys.stderr)
+
+
+def _note_repeats(flag: str, names: list[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            _note(f"{flag} gives {name} more than once, and only the last counts.")
 
 
 def _parts(flag: str, text: str, pattern: str, form: str) -> re.Match[str]:
@@ -38,9 +66,10 @@ def _parts(flag: str, text: str, pattern: str, form: str) -> re.Match[str]:
     return match
 
 
-def _pair(flag: str, text: str) -> tuple[str, str]:
-    match = _parts(flag, text, r"([\w./-]+)=([\w.-]*)", "NAME=VALUE")
-    return match[1], match[2]
+def _pairs(flag: str, texts: list[str]) -> dict[str, str]:
+    matches = [_parts(flag, text, r"([\w./-]+)=([\w.-]*)", "NAME=VALUE") for text in texts]
+    _note_repeats(flag, [match[1] for match in matches])
+    return {match[1]: match[2] for match in matches}
 
 
 def _toleration(text: str) -> dict[str, str]:

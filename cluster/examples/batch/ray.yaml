@@ -22,6 +22,7 @@ spec:
             autoscaling:
               max_replicas: 4
             device: cuda
+            node_resource: nemoserve:cuda-1
   submissionMode: HTTPMode
   backoffLimit: 2
   shutdownAfterJobFinishes: true
@@ -41,6 +42,7 @@ spec:
         metadata:
           labels:
             app.kubernetes.io/part-of: nemoserve
+            app.kubernetes.io/instance: nemoserve-batch
         spec:
           terminationGracePeriodSeconds: 60
           securityContext:
@@ -129,10 +131,12 @@ spec:
       maxReplicas: 4
       rayStartParams:
         num-cpus: '0'
+        resources: '"{\"nemoserve:cuda-1\": 1}"'
       template:
         metadata:
           labels:
             app.kubernetes.io/part-of: nemoserve
+            app.kubernetes.io/instance: nemoserve-batch
         spec:
           terminationGracePeriodSeconds: 60
           securityContext:

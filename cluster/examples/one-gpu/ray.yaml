@@ -4,6 +4,9 @@ apiVersion: ray.io/v1
 kind: RayService
 metadata:
   name: nemoserve
+  annotations:
+    nemoserve/worker-groups-v1: '[{"device": "cuda", "devices": 1, "workers": 1, "accelerator_type": null, "shared": false,
+      "node_resource": null}]'
 spec:
   upgradeStrategy:
     type: NewCluster
@@ -19,6 +22,7 @@ spec:
         checkpoint: /checkpoints/llama.nemo
         adapter_dir: /adapters/llama
         device: cuda
+        node_resource: nemoserve:cuda-1
     proxy_location: EveryNode
     http_options:
       host: 0.0.0.0
@@ -33,6 +37,9 @@ spec:
           RAY_SERVE_ENABLE_HA_PROXY: '1'
           RAY_SERVE_THROUGHPUT_OPTIMIZED: '1'
           RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: '3600'
+          RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: '60'
+          RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S: '60'
+          RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: '1'
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions:
@@ -49,8 +56,11 @@ spec:
         metadata:
           labels:
             app.kubernetes.io/part-of: nemoserve
+            app.kubernetes.io/instance: nemoserve
+          annotations:
+            nemoserve/serve-options: sha256:d166333984f4fdb0
         spec:
-          terminationGracePeriodSeconds: 660
+          terminationGracePeriodSeconds: 1200
           securityContext:
             runAsNonRoot: true
             runAsUser: 1000
@@ -68,6 +78,12 @@ spec:
               value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
               value: '3600'
+            - name: RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S
+              value: '60'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '1'
+            - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
+              value: '60'
             - name: RAY_SERVE_THROUGHPUT_OPTIMIZED
               value: '1'
             - name: RAY_USAGE_STATS_ENABLED
@@ -155,16 +171,20 @@ spec:
     workerGroupSpecs:
     - groupName: cuda-1
       replicas: 1
-      minReplicas: 1
-      maxReplicas: 1
+      minReplicas: 0
+      maxReplicas: 1000
       rayStartParams:
         num-cpus: '0'
+        resources: '"{\"nemoserve:cuda-1\": 1}"'
       template:
         metadata:
           labels:
             app.kubernetes.io/part-of: nemoserve
+            app.kubernetes.io/instance: nemoserve
+          annotations:
+            nemoserve/tolerations: sha256:f7b78693acad300a
         spec:
-          terminationGracePeriodSeconds: 660
+          terminationGracePeriodSeconds: 1200
           securityContext:
             runAsNonRoot: true
             runAsUser: 1000
@@ -182,6 +202,12 @@ spec:
               value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
               value: '3600'
+            - name: RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S
+              value: '60'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '1'
+            - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
+              value: '60'
             - name: RAY_SERVE_THROUGHPUT_OPTIMIZED
               value: '1'
             - name: RAY_USAGE_STATS_ENABLED
@@ -246,7 +272,8 @@ spec:
                   - /bin/sh
                   - -c
                   - ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message 'the pod is stopping' --deadline-remaining-seconds
-                    660; while grep -qs 'ray::Serve[R]eplica' /proc/[0-9]*/cmdline; do sleep 2; done
+                    1200; while grep -qsE '^(ray::ServeReplica|[[:alnum:]_-]+::[[:alnum:]]*Worker)' /proc/[0-9]*/cmdline;
+                    do sleep 2; done
           volumes:
           - name: shared-memory
             emptyDir:

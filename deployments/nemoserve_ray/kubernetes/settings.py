@@ -1,12 +1,16 @@
 """What a manifest takes besides the serve config."""
 
-from collections.abc import Mapping, Sequence
+import posixpath
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from nemoserve.config import Device
+
+Json = dict[str, Any]
+Note = Callable[[str], None]  # Tells the user of a setting that the manifest changes, or cannot follow.
 
 CHECKPOINTS, ADAPTERS, CACHE = map(PurePosixPath, ("/checkpoints", "/adapters", "/cache"))
 
@@ -32,6 +36,7 @@ class Settings:
     claims: Sequence[Volume] = ()
     redis: str | None = None
     in_place: bool = False
+    default_volumes: bool = True
 
     @property
     def volumes(self) -> list[Volume]:
@@ -40,7 +45,10 @@ class Settings:
             Volume("nemoserve-adapters", ADAPTERS),
             Volume("nemoserve-cache", CACHE),
         )
-        return list({volume.path: volume for volume in (*defaults, *self.claims)}.values())
+        volumes = (*defaults, *self.claims) if self.default_volumes else self.claims
+        return list({volume.path: volume for volume in volumes}.values())
 
-    def mounts(self, path: str) -> bool:
-        return any(PurePosixPath(path).is_relative_to(volume.path) for volume in self.volumes)
+    def volume_of(self, path: str) -> Volume | None:
+        plain = PurePosixPath(posixpath.normpath(path))
+        holders = [volume for volume in self.volumes if plain.is_relative_to(volume.path)]
+        return max(holders, key=lambda volume: len(volume.path.parts), default=None)
