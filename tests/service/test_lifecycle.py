@@ -288,7 +288,8 @@ def test_a_header_that_is_not_utf8_is_dropped(cluster, header):
 
 
 def test_a_killed_haproxy_is_replaced(cluster):
-    cluster.deploy(builder=FAKE)
+    if not cluster.http_is_up():
+        cluster.deploy(builder=FAKE)
     (manager,) = cluster.processes("ray::HAProxyManager")
     for haproxy in manager.children():
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -13,6 +13,7 @@ from nemoserve_ray.ingress.responses import ApiError
 
 _LARGE_BYTES = 2**17
 
+Body = TypeVar("Body")
 T = TypeVar("T")
 
 
@@ -35,6 +36,6 @@ def parse_json(body: bytes, limits: Limits, hint: str = "") -> JsonBody:
     return JsonBody(text, document)
 
 
-async def decoded(body: bytes, decode: Callable[[bytes], T]) -> T:
+async def decoded(body: Body, decode: Callable[[Body], T], size_of: Callable[[Any], int] = len) -> T:
     """Checking a large body can take seconds, which every stream would wait out. A small one is not worth a thread."""
-    return await asyncio.to_thread(decode, body) if len(body) > _LARGE_BYTES else decode(body)
+    return await asyncio.to_thread(decode, body) if size_of(body) > _LARGE_BYTES else decode(body)

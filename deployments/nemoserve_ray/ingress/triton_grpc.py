@@ -10,7 +10,9 @@ from tritonclient.grpc import service_pb2
 
 from nemoserve.config import Limits
 from nemoserve.triton import grpc_codec, schema
+from nemoserve.triton.tensors import InferRequest
 from nemoserve_ray.ingress.access import Access
+from nemoserve_ray.ingress.bodies import decoded
 from nemoserve_ray.ingress.limits import require_size
 from nemoserve_ray.ingress.models import Model
 from nemoserve_ray.ingress.responses import ApiError
@@ -97,7 +99,7 @@ class TritonService:
     @_rpc
     async def ModelInfer(self, request: Any, context: Any) -> Any:
         model = self._model(request.model_name, request.model_version, context)
-        tensors = await model.infer_whole(grpc_codec.read_infer(request))
+        tensors = await model.infer_whole(await _read_infer(request))
         return grpc_codec.infer_reply(request.id, model.name, model.settings.version, tensors)
 
     async def ModelStreamInfer(self, requests: AsyncIterator[Any], grpc_context: Any) -> AsyncIterator[Any]:
@@ -127,11 +129,15 @@ class TritonService:
                 task.cancel()
 
 
+async def _read_infer(message: Any) -> InferRequest:
+    return await decoded(message, grpc_codec.read_infer, service_pb2.ModelInferRequest.ByteSize)
+
+
 async def _stream(service: TritonService, message: Any, context: Any, send: Callable[[Any], Awaitable[None]]) -> None:
     try:
         service._admit(message, context, message.model_name)
         model = service._model(message.model_name, message.model_version, context)
-        request = grpc_codec.read_infer(message)
+        request = await _read_infer(message)
         identity = message.id, model.name, model.settings.version
         # A client that asks for an empty last reply throws away the tensors of the one that is marked as final.
         ends_apart = bool(request.parameters.get("triton_enable_empty_final_response"))
