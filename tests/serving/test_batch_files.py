@@ -1,14 +1,20 @@
 """A batch's input, output and progress, with no Ray: the records here are made up."""
 
+import gzip
+import io
 import json
+import tarfile
+from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from nemoserve.batch import lines
 from nemoserve.batch.journal import open_journal
 from nemoserve.batch.models import prepare_batch_model
 from nemoserve.config import ModelArgs
-from nemoserve.errors import OutputError
+from nemoserve.errors import ConfigError, OutputError
 from tests.references import ATLAS, LORA, LORA_TP2, ROOT, ZARR, run_cli
 
 
@@ -96,6 +102,78 @@ def test_each_bad_line_gets_a_record_with_its_number(files, capsys, monkeypatch)
         assert record["error"]["message"].startswith(f"Line {2 * index + 1}: ")
         assert cause in record["error"]["message"]
     assert [each["custom_id"] for each in records(output)] == [None, None, "a", None, "b", "c", "d", None, "e"]
+
+
+def parquet():
+    pq.write_table(pa.table({"prompt": ["Hello"]}), file := io.BytesIO())
+    return file.getvalue()
+
+
+def tar(content):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        member = tarfile.TarInfo("in.jsonl")
+        member.size = len(content)
+        archive.addfile(member, io.BytesIO(content))
+    return file.getvalue()
+
+
+REQUESTS = [entry("a"), entry("b"), entry("c")]
+NOT_BATCHES = {
+    "nothing": (b"", "is empty"),
+    "blank lines": (b"\xef\xbb\xbf\r\n\n", "is empty"),
+    "CSV": (b"custom_id,prompt\r\na,Hello\r\n", "CSV"),
+    "TSV": (b"custom_id\tprompt\na\tHello\n", "CSV"),
+    "Parquet": (parquet(), "Parquet"),
+    "gzip": (gzip.compress("\n".join(REQUESTS).encode(), compresslevel=0), "gzip"),
+    "tar": (tar("\n".join(REQUESTS).encode()), "tar archive"),
+    "UTF-16": ("\r\n".join(REQUESTS).encode("utf-16"), "UTF-16"),
+    "UTF-16 with no BOM": ("\n".join(REQUESTS).encode("utf-16-be"), "UTF-16"),
+    "other rows": (b'{"prompt": "a, b"}\n{"prompt": "c"}\n', "no request. Line 1: .*`custom_id`"),
+    "CR alone": ("\r".join(REQUESTS).encode(), "CR alone"),
+    "an array on one line": (f"[{', '.join(REQUESTS)}]".encode(), "one JSON array"),
+    "an array, an element a line": ("[\n{}\n]".format(",\n".join(REQUESTS)).encode(), "one JSON array"),
+    "an indented array": (json.dumps(list(map(json.loads, REQUESTS)), indent=2).encode(), "one JSON array"),
+}
+
+
+@pytest.mark.parametrize("kind", NOT_BATCHES)
+def test_an_input_that_is_no_batch_is_refused_by_what_it_is_and_nothing_is_lost(kind, files):
+    source, output = files
+    answer(files)
+    kept = output.read_bytes()
+    content, cause = NOT_BATCHES[kind]
+    source.write_bytes(content)
+    with pytest.raises(ConfigError, match=rf"in\.jsonl .*{cause}"):
+        answer(files, restart=True)
+    assert output.read_bytes() == kept
+
+
+def test_the_command_fails_on_such_an_input(files, capsys):
+    source, output = files
+    source.write_text("custom_id,prompt\na,Hello\n")
+    assert run_cli(capsys, "batch", source, output, "--config", ROOT / "serve_config.yaml")[0] == 1
+    assert not output.exists()
+
+
+@pytest.mark.parametrize("first", ["custom_id,prompt", "[1, 2]", "[note"])
+def test_a_bad_first_line_does_not_condemn_the_file(first, files):
+    files[0].write_text("\n".join([first, *REQUESTS]))
+    assert answer(files) == [1, 2, 3, 4]
+
+
+def test_an_address_is_not_made_into_a_local_output(files, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConfigError, match="not a local file"):
+        answer((files[0], Path("s3://bucket/out.jsonl")))
+
+
+def test_the_progress_of_the_first_release_goes_on(files):
+    output = files[1]
+    output.write_bytes(b'{"id":"batch_req_2","custom_id":"x","response":{},"error":null}\n')
+    digest = "113cdfaea5b39dff5dcf7d4987b5fa368875ccedec4e958ae3924dc20a8a47ed"  # As that release wrote it.
+    state = {"format_version": 1, "input": digest, "models": {"m": "first"}}
+    output.with_suffix(".jsonl.progress").write_text(json.dumps(state))
+    assert answer(files) == [1, 3, 4, 5]
 
 
 def test_what_counts_as_another_model():

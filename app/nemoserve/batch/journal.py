@@ -10,8 +10,10 @@ from typing import IO, Any
 
 from blake3 import blake3
 
+from nemoserve.batch.formats import InputJudge, refusal
 from nemoserve.batch.index import Index
 from nemoserve.batch.lines import Line, position_of, read_lines
+from nemoserve.checkpoint.addresses import is_address
 from nemoserve.conversion.writing import durable_file, writing_to
 from nemoserve.errors import ConfigError, OutputError
 
@@ -80,6 +82,9 @@ class Journal:
 
 @contextmanager
 def open_journal(source: Path, output: Path, *, restart: bool) -> Iterator[Journal]:
+    for path in (source, output):
+        if is_address(str(path)):
+            raise ConfigError(f"{path} is not a local file. A batch reads and writes only those: copy or mount it.")
     output = output.resolve()
     if output == source.resolve() or (output.exists() and not output.is_file()):
         raise OutputError(f"{output} is the input, or not a plain file. Choose another output.")
@@ -91,7 +96,7 @@ def open_journal(source: Path, output: Path, *, restart: bool) -> Iterator[Journ
         with writing_to(output.parent):
             cleanup.enter_context(_alone(output))
             index = cleanup.enter_context(closing(Index(_beside(output, "index"))))
-            state = {"format_version": FORMAT_VERSION, "input": _index_input(file, index), "models": {}}
+            state = {"format_version": FORMAT_VERSION, "input": _index_input(source, file, index), "models": {}}
             if restart:
                 output.unlink(missing_ok=True)
             elif output.exists() and output.stat().st_size:
@@ -115,16 +120,21 @@ def _alone(output: Path) -> Iterator[None]:
             path.unlink(missing_ok=True)
 
 
-def _index_input(file: IO[bytes], index: Index) -> str:
+def _index_input(source: Path, file: IO[bytes], index: Index) -> str:
     """Returns a digest of the lines, which saving the file with other line ends does not change."""
-    digest = blake3()
+    digest, judge = blake3(), InputJudge()
 
     def lines() -> Iterator[Line]:
         for line, text in read_lines(file):
+            judge.see(line, text)
+            if line.position == 1 and (objection := judge.objection_to_start()):
+                raise ConfigError(refusal(str(source), objection))
             digest.update(text + b"\n")
             yield line
 
     index.add_lines(lines())
+    if objection := judge.objection():
+        raise ConfigError(refusal(str(source), objection))
     return digest.hexdigest()
 
 

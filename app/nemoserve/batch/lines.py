@@ -1,5 +1,6 @@
 """OpenAI's batch format: the lines of the input, and the records of the output."""
 
+import codecs
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -60,7 +61,7 @@ def read_lines(file: IO[bytes]) -> Iterator[tuple[Line, bytes]]:
         too_long, rest = False, text
         while len(rest) == MAX_LINE_BYTES and not rest.endswith(b"\n"):
             too_long, rest = True, read()
-        if text := text.removeprefix(b"\xef\xbb\xbf").strip():
+        if text := text.removeprefix(codecs.BOM_UTF8).strip():  # On any line, since files get joined with `cat`.
             line = Line(position := position + 1, number)
             limit = f"It is above the limit of {MAX_LINE_BYTES:,} bytes. Split the request."
             yield line._replace(problem=limit) if too_long else _parsed(line, text), text
