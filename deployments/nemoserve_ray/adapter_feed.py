@@ -17,6 +17,7 @@ class Snapshot(NamedTuple):
     base_fingerprint: str
     folder: str  # Holds a folder for each version.
     adapters: dict[str, AdapterView]
+    fault: str | None = None  # Why the last scan failed. There may then be adapters besides these.
 
 
 class _Listener(NamedTuple):
@@ -32,10 +33,10 @@ class AdapterFeed:
         self._listeners = {"": _Listener(time.monotonic() - GONE_AFTER_S + 2 * POLL_S, None, [])}
         self._changed = asyncio.Event()
 
-    def publish(self, adapters: dict[str, AdapterView]) -> None:
-        if adapters != self._snapshot.adapters:
+    def publish(self, adapters: dict[str, AdapterView], fault: str | None = None) -> None:
+        if adapters != self._snapshot.adapters or fault != self._snapshot.fault:
             origin, count = self._snapshot.revision
-            self._snapshot = self._snapshot._replace(revision=(origin, count + 1), adapters=adapters)
+            self._snapshot = self._snapshot._replace(revision=(origin, count + 1), adapters=adapters, fault=fault)
             self._wake()
 
     async def next_snapshot(self, ingress: str, revision: tuple[str, int] | None, in_use: list[str]) -> Snapshot | None:

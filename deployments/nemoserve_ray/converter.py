@@ -8,6 +8,7 @@ from typing import Any
 
 from ray import serve
 
+from nemoserve.background import keep_running
 from nemoserve.checkpoint.locations import Located
 from nemoserve.config import ModelArgs, cache_root
 from nemoserve.conversion.adapters.base import Base
@@ -15,6 +16,7 @@ from nemoserve.conversion.adapters.catalog import SETTLE_S, Catalog
 from nemoserve.conversion.adapters.store import AdapterStore
 from nemoserve.conversion.adapters.uploads import Uploads
 from nemoserve.conversion.cache import Cache
+from nemoserve.engine.preparation import adapter_dtype
 from nemoserve_ray.adapter_feed import AdapterFeed, Snapshot
 from nemoserve_ray.metrics import ConversionMetrics
 
@@ -24,8 +26,8 @@ logger = logging.getLogger("ray.serve")
 
 
 class _CountingStore(AdapterStore):
-    def __init__(self, metrics: ConversionMetrics, folder: Path, base: Base, max_rank: int) -> None:
-        super().__init__(folder, base, max_rank)
+    def __init__(self, metrics: ConversionMetrics, folder: Path, base: Base, max_rank: int, dtype: str) -> None:
+        super().__init__(folder, base, max_rank, dtype)
         self._metrics = metrics
 
     def convert(self, located: Located) -> tuple[str, int]:
@@ -52,15 +54,17 @@ class Converter:
         base = Base.from_folder(folder)
         home = cache.adapters_folder(name, base.fingerprint)
         self._leases.append(cache.lease(home))
-        self._catalog = Catalog(_CountingStore(metrics, home, base, max_rank), args.adapters, args.adapter_dir)
+        store = _CountingStore(metrics, home, base, max_rank, adapter_dtype(args, folder, base))
+        self._catalog = Catalog(store, args.adapters, args.adapter_dir)
         self._feed = AdapterFeed(base.fingerprint, str(self._catalog.store.versions))
         self._wanted: set[str] = set()
+        self._scan_fault: str | None = None
         self._publishing = asyncio.Lock()
         # Files count once two scans agree, and the first listing is to be whole.
         await self._scan()
         await asyncio.sleep(SETTLE_S)
         await self._scan()
-        self._scanning = asyncio.create_task(self._keep_scanning())
+        self._scanning = keep_running(self._keep_scanning, f"looks through the adapters of {name!r}", logger)
 
     async def _keep_scanning(self) -> None:
         while True:
@@ -72,21 +76,26 @@ class Converter:
         busy = False
         try:
             await asyncio.to_thread(self._catalog.scan)
+            self._scan_fault = self._catalog.folder_fault
             deadline = time.monotonic() + SCAN_INTERVAL_S
             while (
                 busy := await asyncio.to_thread(self._catalog.convert_next, set(self._wanted))
             ) and time.monotonic() < deadline:
                 if self._wanted:
                     await self._publish()
+        except Exception as error:
+            logger.exception("Could not look through the adapters. They are taken to be as they were.")
+            self._scan_fault = f"Looking through the adapters failed: {error!r}. See the Converter's log."
+        try:
             await asyncio.to_thread(self._catalog.collect, self._feed.versions_in_use())
         except Exception:
-            logger.exception("Could not look through the adapters. They are taken to be as they were.")
+            logger.exception("Could not clear unused adapters out of the cache.")
         await self._publish()
         return busy
 
     async def _publish(self) -> None:
         async with self._publishing:  # Or an older view could be published after a newer.
-            self._feed.publish(await asyncio.to_thread(self._catalog.views))
+            self._feed.publish(await asyncio.to_thread(self._catalog.views), self._scan_fault)
 
     async def next_snapshot(self, ingress: str, revision: tuple[str, int] | None, in_use: list[str]) -> Snapshot | None:
         return await self._feed.next_snapshot(ingress, revision, in_use)

@@ -35,7 +35,7 @@ def test_conversion_imports_nothing_heavy(tmp_path):
 
 
 def test_the_builders_and_the_ingress_import_neither_torch_nor_vllm():
-    assert imported_by("from nemoserve_ray import build_ingress, build_model", HEAVY) == ["ray"]
+    assert imported_by("import nemoserve_ray.applications", HEAVY) == ["ray"]
 
 
 @pytest.mark.parametrize("name", [TRAINED.name, "nemo1-mistral-zarr-gzip", "nemo1-llama-mprank-tp2"])

@@ -1,19 +1,18 @@
 """Whatever form a checkpoint is passed in, it gives the same bytes."""
 
+import asyncio
 import os
 import shutil
 import tarfile
-import threading
 
 import pytest
 import yaml
 
 from nemoserve import convert
-from nemoserve.checkpoint import remote
 from nemoserve.checkpoint.locations import locate
 from nemoserve.conversion.cache import Cache
 from nemoserve.conversion.planning import Options
-from nemoserve.errors import ConfigError, SourceUnavailableError, UnsupportedError
+from nemoserve.errors import ConfigError, UnsupportedError
 from tests.references import BRIDGE, TRAINED, ZARR, Reference, contents, pack
 
 NAMED_TOKENIZER = Reference("nemo1-llama31-torchdist")
@@ -198,28 +197,16 @@ def test_a_hugging_face_folder_on_s3_is_copied_once(s3, tmp_path):
     assert contents(second.folder) == contents(original)
 
 
-def test_remote_reads_are_parallel_and_retried(s3, same_as, tmp_path, monkeypatch):
+def test_remote_reads_are_parallel(s3, same_as, tmp_path, monkeypatch):
     s3.put(str(ZARR.unpacked(tmp_path / "source")), "models/run", recursive=True)
-    cat_file, seen, two_at_once = type(s3)._cat_file, set(), threading.Barrier(2, timeout=60)
+    cat_file, two_at_once, met = type(s3)._cat_file, asyncio.Barrier(2), []
 
-    async def fail_each_read_once(self, path, start, end):
-        if (path, start) not in seen:
-            seen.add((path, start))
-            raise ConnectionResetError
+    async def meet_another_reader(self, path, start, end):
+        if path.endswith(("word_embeddings.weight/0.0", "linear_qkv.layer_norm_weight/0.0")):
+            met.append(await asyncio.wait_for(two_at_once.wait(), 60))
         return await cat_file(self, path, start=start, end=end)
 
-    def meet_another_reader(what, attempt, retry=remote.with_retries):
-        if what.endswith(("word_embeddings.weight/0.0", "linear_qkv.layer_norm_weight/0.0")):
-            two_at_once.wait()
-        return retry(what, attempt)
-
-    with monkeypatch.context() as patched:
-        type(s3).clear_instance_cache()
-        patched.setattr(type(s3), "_cat_file", fail_each_read_once)
-        patched.setattr(remote, "with_retries", meet_another_reader)
-        same_as(ZARR, "s3://models/run")
-        assert len(seen) > 20
-        patched.setattr(remote, "RETRY_DELAYS_S", ())
-        seen.clear()
-        with pytest.raises(SourceUnavailableError, match="s3://models/run"):
-            convert("s3://models/run", tmp_path / "out")
+    type(s3).clear_instance_cache()
+    monkeypatch.setattr(type(s3), "_cat_file", meet_another_reader)
+    same_as(ZARR, "s3://models/run")
+    assert sorted(met) == [0, 1]

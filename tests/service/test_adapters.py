@@ -1,5 +1,6 @@
 """Adapters on real vLLM, behind two ingress replicas. The tests share one model and run in order."""
 
+import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import sentencepiece
 import torch
 
 from nemoserve import convert
+from tests.conversion.test_adapter_values import spoil
 from tests.references import LORA, LORA_TP2, ZARR, Reference, edit_adapter_weights, edit_config, logits, pack
 from tests.service.harness import text_of, wait_for
 
@@ -102,6 +104,17 @@ def test_what_cannot_be_served_is_a_4xx_and_disturbs_nothing(cluster, folder, tm
         assert (response.status_code, cause in response.json()["error"]["message"]) == (status, True), response.text
     assert cluster.behind_ingress("llama", "loaded_adapters") == 2
     cluster.assert_greedy("llama:one", LORA)
+
+
+def test_an_adapter_with_a_nan_is_refused_beside_traffic_that_stays_right(cluster, folder, tmp_path):
+    spoil(convert(LORA.path, tmp_path / "nan", base=ZARR.path), "B", math.nan).rename(folder / "nan")
+    wait_for(lambda: all(cluster.complete("llama:nan", "x").status_code != 404 for _ in range(8)), cluster.models)
+    with ThreadPoolExecutor(4) as pool:
+        asked = [pool.submit(cluster.complete, "llama:nan", "x") for _ in range(16)]
+        assert_greedy_at_once(cluster, {"llama": ZARR, "llama:one": LORA, "llama:two": LORA_TP2})
+    assert {each.result().status_code for each in asked} == {422}
+    assert "down_proj.lora_B.weight holds a NaN" in asked[0].result().json()["error"]["message"]
+    cluster.assert_greedy("llama", ZARR)
 
 
 def test_a_replacement_is_not_answered_from_the_old_versions_prefix_cache(cluster, folder, in_peft):

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nemoserve.config import ModelArgs
+from nemoserve.conversion.adapters.sources import NOT_THE_ADAPTERS_FAULT
 from nemoserve.conversion.manifest import digest_of, read_manifest
 from nemoserve.engine.calls import AdapterRef
 from nemoserve.engine.devices import resolve_device
 from nemoserve.engine.options import lora_options
 from nemoserve.engine.preparation import AdapterConverter, prepare_folder
 from nemoserve.engine.shapes import ModelShape
-from nemoserve.errors import NemoserveError, OutputError, SourceUnavailableError
+from nemoserve.errors import NemoserveError
 
 # These change how a batch runs, and not what it answers. People adjust them after a run has failed.
 _TUNING = frozenset(
@@ -44,7 +45,7 @@ def prepare_batch_model(name: str, args: ModelArgs, adapter_names: Collection[st
         for adapter in adapter_names:
             try:
                 adapters[adapter] = converter.convert(adapter)[0]._replace(name=f"{name}:{adapter}")
-            except (SourceUnavailableError, OutputError):
+            except NOT_THE_ADAPTERS_FAULT:
                 raise  # No fault of the lines, so the batch stops and can go on later.
             except NemoserveError as error:
                 adapters[adapter] = str(error)

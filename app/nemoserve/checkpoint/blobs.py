@@ -1,5 +1,6 @@
 """Byte ranges that read alike, be they files, members of an archive or remote objects."""
 
+import errno
 import io
 import os
 from collections.abc import Callable
@@ -8,9 +9,11 @@ from typing import Any, BinaryIO
 
 import orjson
 
+from nemoserve.checkpoint.faults import disk_fault
 from nemoserve.errors import CheckpointError
 
 MAX_DOCUMENT_BYTES = 256 * 2**20
+_TEXT_ENCODING = "utf-8-sig"  # UTF-8, with or without the BOM that some editors add.
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_LFS_POINTER_BYTES = 1024
 
@@ -54,9 +57,23 @@ class Blob:
         self.refuse_lfs_pointer()
         return self.head(self.size)
 
+    def text(self, limit: int = MAX_DOCUMENT_BYTES) -> str:
+        try:
+            return self.read(limit).decode(_TEXT_ENCODING)
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise CheckpointError(
+                f"{self.name} is not UTF-8 text: line {line} has the byte {error.object[error.start]:#04x}. "
+                "Save it as UTF-8, or copy it again."
+            ) from None
+
+    def starts_with_text(self, prefix: str) -> bool:
+        """After any white space. The file need not be text."""
+        return self.head(64).decode(_TEXT_ENCODING, "replace").lstrip(" \r\n\t").startswith(prefix)
+
     def json(self) -> Any:
         try:
-            return orjson.loads(self.read().decode("utf-8-sig"))
+            return orjson.loads(self.text())
         except ValueError as error:
             raise CheckpointError(f"{self.name} is not valid JSON ({error}). Copy or download it again.") from None
 
@@ -85,16 +102,18 @@ def read_exactly(descriptor: int, offset: int, buffer: memoryview) -> None:
         offset, buffer = offset + count, buffer[count:]
 
 
-def local_blob(path: str) -> Blob:
+def local_blob(path: str, status: os.stat_result | None = None) -> Blob:
     # Opened for each read: a zarr checkpoint has more files than a process may hold open.
     def read_at(offset: int, buffer: memoryview) -> None:
         try:
             with open(path, "rb", buffering=0) as file:
                 read_exactly(file.fileno(), offset, buffer)
         except OSError as error:
-            raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
+            if error.errno in (None, errno.ENOENT):  # The file was changed, and the disk is not at fault.
+                raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
+            raise disk_fault(path, error) from None
 
-    stat = os.stat(path)
+    stat = status or os.stat(path)
     stamp = f"{path} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
     return Blob(path, stat.st_size, read_at, stamp=stamp)
 

@@ -63,7 +63,7 @@ def adapter_error(name: str) -> UnsupportedError:
 
 
 def config_text(blob: Blob) -> str:
-    return blob.read(MAX_CONFIG_BYTES).decode("utf-8-sig", "replace")
+    return blob.text(MAX_CONFIG_BYTES)
 
 
 def open_container(located: Located, scratch: Path | None = None, *, for_listing: bool = False) -> Container:

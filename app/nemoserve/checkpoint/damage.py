@@ -18,6 +18,7 @@ def malformed(source: str) -> Iterator[None]:
         AttributeError,
         EOFError,
         LookupError,
+        RecursionError,
         TypeError,
         ValueError,
     ) as error:

@@ -3,23 +3,24 @@
 import os
 import posixpath
 import re
-import shutil
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from nemoserve.checkpoint import hub
-from nemoserve.checkpoint.blobs import Blob, Tree, local_blob, subtree
-from nemoserve.errors import CheckpointError, ConfigError, UnsupportedError, did_you_mean
-
-if TYPE_CHECKING:
-    from nemoserve.checkpoint.remote import RemoteStore
+from nemoserve.checkpoint.addresses import require_well_formed
+from nemoserve.checkpoint.blobs import Blob, Tree, subtree
+from nemoserve.checkpoint.faults import AccessRefusedError
+from nemoserve.checkpoint.local import LocalStore
+from nemoserve.checkpoint.store import Store
+from nemoserve.errors import CheckpointError, ConfigError, UnsupportedError
 
 CONFIG_FILES = ("model_config.yaml", "context/model.yaml", "run_config.yaml")
 _LATEST_ITERATION = "latest_checkpointed_iteration.txt"
 MAX_DEPTH = 6
+MODULE_FILE = re.compile(r"\d+_\w+/[^/]+")  # Of sentence-transformers, such as `1_Pooling/config.json`.
+_USUAL_TOKENIZER_FILES = """tokenizer.json tokenizer.model tokenizer_config.json special_tokens_map.json vocab.json
+    merges.txt added_tokens.json chat_template.jinja generation_config.json""".split()
 _WEIGHTS_MARKER = re.compile(
     r"(?:(.*?)/)??(?:(?:model_)?weights/)?"
     r"(?:\.metadata|[^/]+/\.zarray|(?:mp|tp)_rank_[^/]+/[^/]+\.(?:ckpt|pt))"
@@ -47,40 +48,8 @@ def stamps(files: Tree | Blob) -> list[str]:
     return [files.stamp] if isinstance(files, Blob) else sorted(blob.stamp for blob in files.values())
 
 
-class LocalStore:
-    def file(self, path: str) -> Blob | None:
-        with suppress(FileNotFoundError):  # It may go between the two looks.
-            return local_blob(path) if os.path.isfile(path) else None
-        return None
-
-    def tree(self, path: str, depth: int) -> Tree:
-        tree: Tree = {}
-        for folder, folders, files in os.walk(path, followlinks=True):
-            relative = os.path.relpath(folder, path)
-            deeper = len(relative.split("/")) + (relative != ".") < depth
-            folders[:] = [name for name in folders if deeper and not name.startswith(".")]
-            for name in files:
-                if not name.startswith("._") and (blob := self.file(os.path.join(folder, name))):
-                    tree[posixpath.normpath(f"{relative}/{name}")] = blob
-        return tree
-
-    def move_in(self, file: Path, path: str) -> None:
-        file.rename(path)
-
-    def remove(self, path: str) -> None:
-        shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
-
-    def missing(self, path: str) -> ConfigError:
-        if os.path.isdir(path):
-            return ConfigError(f"{path} is empty or cannot be read. Check the path and its permissions.")
-        while not os.path.exists(parent := os.path.dirname(path)):
-            path = parent
-        siblings = os.listdir(parent) if os.path.isdir(parent) and os.access(parent, os.R_OK) else []
-        hint = did_you_mean(os.path.basename(path), siblings)
-        return ConfigError(f"{path} does not exist.{hint or ' Check the path.'}")
-
-
-def store_of(location: str) -> "tuple[LocalStore | RemoteStore, str]":
+def store_of(location: str) -> tuple[Store, str]:
+    require_well_formed(location)
     if "://" not in location:
         return LocalStore(), os.path.abspath(os.path.expanduser(location))
     from nemoserve.checkpoint.remote import RemoteStore  # fsspec takes a quarter of a second to import.
@@ -95,20 +64,38 @@ def locate(location: str, *, accept_hugging_face: bool = False) -> Located:
     parent, name = posixpath.split(path)
     if blob := store.file(path):
         if name not in ("model_config.yaml", "run_config.yaml", "model_weights.ckpt"):
-            beside: Tree = {}
-            with suppress(ConfigError):  # A store may let one read an object but not list its neighbours.
-                beside = store.tree(parent, 1)
-                if posixpath.basename(parent) == "nemo":
-                    beside = store.tree(posixpath.dirname(parent), 1) | beside
-            return Located(path, blob, _tokenizer_files(beside))
+            beside = _tokenizer_files_in(store, parent)
+            if posixpath.basename(parent) == "nemo":
+                beside = _tokenizer_files_in(store, posixpath.dirname(parent)) | beside
+            return Located(path, blob, beside)
         path = parent
-    elif name in ("weights", "model_weights", "context") and any(store.file(f"{parent}/{f}") for f in CONFIG_FILES):
+    elif name in ("weights", "model_weights", "context") and _readable_files(store, parent, CONFIG_FILES):
         path = parent
     if not (tree := store.tree(path, MAX_DEPTH)):
         raise store.missing(path)
     if accept_hugging_face and is_hugging_face(tree):
         return Located(path, tree, hugging_face=True)
     return choose(path, tree)
+
+
+def _tokenizer_files_in(store: Store, folder: str) -> Tree:
+    try:
+        listing = store.listing(folder)
+    except AccessRefusedError:  # A key may read objects and yet not list them.
+        return _readable_files(store, folder, _USUAL_TOKENIZER_FILES)
+    for name in hub.tokenizer_files(list(listing.faults)):
+        raise listing.faults[name]
+    return _tokenizer_files(listing.files)
+
+
+def _readable_files(store: Store, folder: str, names: Collection[str]) -> Tree:
+    """To a key that may not list, S3 answers for an absent object as it does for a forbidden one."""
+    files = {}
+    for name in names:
+        with suppress(AccessRefusedError):
+            if blob := store.file(f"{folder}/{name}"):
+                files[name] = blob
+    return files
 
 
 def without_download(location: str) -> str | None:
@@ -174,7 +161,7 @@ def _latest_iteration(tree: Tree, found: list[str]) -> list[str]:
     parents = {posixpath.dirname(path) for path in found}
     if len(parents) > 1 or not (tracker := tree.get(posixpath.join(*parents, _LATEST_ITERATION))):
         return found
-    iteration = tracker.read().decode("utf-8-sig", "replace").strip()
+    iteration = tracker.text().strip()
     latest = posixpath.join(*parents, f"iter_{iteration:0>7}" if iteration.isdigit() else iteration)
     return [latest] if latest in found else found
 
@@ -186,8 +173,8 @@ def _tokenizer_files(tree: Tree) -> Tree:
 def _files_to_fetch(names: list[str], accept_hugging_face: bool) -> list[str]:
     small = hub.tokenizer_files(names)
     if accept_hugging_face and is_hugging_face(names):
-        code = [name for name in names if re.fullmatch(r"[^/]+\.(py|txt|tiktoken)|\d+_\w+/[^/]+", name)]
-        return [*small, *code, *hugging_face_weights(names)]
+        code = [name for name in names if re.fullmatch(r"[^/]+\.(py|txt|tiktoken)", name)]
+        return [*small, *code, *filter(MODULE_FILE.fullmatch, names), *hugging_face_weights(names)]
     found = _candidates(names)
     if len(found) > 1 and _LATEST_ITERATION not in names:
         listing = "".join(f"\n  {path}" for path in found[:50])

@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -82,8 +82,8 @@ class Settings:
         self.choices[name] = Choice(value, origin)
         return value
 
-    def refuse_unused_overrides(self) -> None:
-        for name in sorted(self._overrides.keys() - self._asked):
+    def refuse_unused_overrides(self, besides: Collection[str] = ()) -> None:
+        for name in sorted(self._overrides.keys() - self._asked - set(besides)):
             hint = did_you_mean(name, self._asked) or " `nemoserve inspect` lists the settings that are used."
             raise ConfigError(f"The override {name!r} names no setting that this conversion uses.{hint}")
 

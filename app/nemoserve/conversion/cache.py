@@ -23,11 +23,11 @@ from typing import IO
 from blake3 import blake3
 
 from nemoserve.checkpoint.blobs import Blob, Tree
-from nemoserve.checkpoint.locations import Located, locate, stamps
+from nemoserve.checkpoint.locations import MODULE_FILE, Located, locate, stamps
 from nemoserve.config import WeightStorage
 from nemoserve.conversion.direct import write_without_weights
 from nemoserve.conversion.manifest import build_manifest, digest_of
-from nemoserve.conversion.planning import Options, Plan, make_plan
+from nemoserve.conversion.planning import Options, Plan, make_plan, require_options_suit_hugging_face
 from nemoserve.conversion.streaming import stream_weights
 from nemoserve.conversion.writing import Progress, durable_file, require_space, write_product, writing_to
 from nemoserve.errors import NoSpaceError
@@ -66,11 +66,11 @@ class Cache:
     ) -> Prepared:
         """A folder that vLLM loads: the checkpoint's own if it is one already, else its conversion."""
         located = locate(checkpoint, accept_hugging_face=True)
-        if located.hugging_face and "://" not in located.name:
-            return Prepared(Path(located.name), converted=False)
-        files = [stamps(files) for files in (located.content, located.beside, options.tokenizer or {})]
-        direct = storage == "memory" and not located.hugging_face
-        source = self._sources / digest_of([CONVERTER_REVISION, files, options.record(), *["memory"] * direct])
+        if located.hugging_face:
+            require_options_suit_hugging_face(located, options, storage)
+            if "://" not in located.name:
+                return Prepared(Path(located.name), converted=False)
+        source = self._sources / _source_key(located, options, storage)
         with writing_to(self._root):
             for folder in (self._models, self._sources, self._staging, self._locks):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -80,7 +80,7 @@ class Cache:
                     return Prepared(self._models / remembered, converted=False)
                 if located.hugging_face:
                     prepared = self._mirror(located, source.name)
-                elif direct:
+                elif storage == "memory":
                     plan = make_plan(located, options, scratch=self._staging)
                     prepared = self._publish(
                         source.name, located, partial(write_without_weights, plan, checkpoint, located)
@@ -117,9 +117,7 @@ class Cache:
 
     def _mirror(self, located: Located, key: str) -> Prepared:
         """Copy a Hugging Face model out of an object store. The caller holds the lock of `key`."""
-        assert not isinstance(located.content, Blob)
-        files = {name: blob for name, blob in located.content.items() if "/" not in name}
-        return self._publish(key, located, lambda staging: _copy(files, staging))
+        return self._publish(key, located, partial(_copy, _mirrored_files(located)))
 
     def _publish(self, key: str, located: Located, write: Callable[[Path], str]) -> Prepared:
         staging = self._staging / key
@@ -131,8 +129,10 @@ class Cache:
             if not folder.exists():
                 staging.rename(folder)
             else:  # The same bytes, unless the old files were damaged, so whoever is reading them loses nothing.
-                for file in staging.iterdir():
-                    file.rename(folder / file.name)
+                for file in [path for path in staging.rglob("*") if path.is_file()]:
+                    place = folder / file.relative_to(staging)
+                    place.parent.mkdir(exist_ok=True)
+                    file.rename(place)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         return Prepared(folder, converted=True)
@@ -147,18 +147,20 @@ class Cache:
         return True
 
     def adapters_folder(self, model: str, base_fingerprint: str) -> Path:
-        """It is leased and pruned as a model's folder is."""
+        """It comes reserved, and is leased and pruned as a model's folder is."""
         folder = self._adapters / digest_of([model, base_fingerprint])
         with writing_to(self._root):
             for each in (folder, self._staging, self._locks):
                 each.mkdir(parents=True, exist_ok=True)
+        self.reserve(folder)
         return folder
 
     def reserve(self, folder: Path) -> None:
         """Keep a model from being pruned in the moments before a lease is taken on it."""
-        if folder.parent == self._models:
-            (self._locks / f"{folder.name}.reserved").touch()
-            open(self._locks / folder.name, "ab").close()  # So that a node that may only read can take its lease.
+        if folder.parent in (self._models, self._adapters):
+            with writing_to(self._root):
+                (self._locks / f"{folder.name}.reserved").touch()
+                open(self._locks / folder.name, "ab").close()  # So that a node that may only read can take its lease.
 
     def lease(self, folder: Path) -> IO[bytes] | None:
         """Keep a model from being pruned until the result is closed, or its process ends in whatever way."""
@@ -216,6 +218,22 @@ class Cache:
             yield held
 
 
+def _source_key(located: Located, options: Options, storage: WeightStorage) -> str:
+    files = [stamps(files) for files in (located.content, located.beside, options.tokenizer or {})]
+    facts = [CONVERTER_REVISION, files, options.record()]
+    if storage == "memory":
+        facts.append("memory")
+    # The first release left subfolders out of a mirror. Such a one must not be found again.
+    if located.hugging_face and any("/" in name for name in _mirrored_files(located)):
+        facts.append("with subfolders")
+    return digest_of(facts)
+
+
+def _mirrored_files(located: Located) -> Tree:
+    assert not isinstance(located.content, Blob)
+    return {name: blob for name, blob in located.content.items() if "/" not in name or MODULE_FILE.fullmatch(name)}
+
+
 def _read_source(path: Path) -> dict[str, str]:
     """A record is only a shortcut, so a lost or torn one counts as none."""
     try:
@@ -236,6 +254,7 @@ def _copy(files: Tree, folder: Path) -> str:
     require_space(folder, sum(blob.size for blob in files.values()))
     digest = blake3()
     for name, blob in sorted(files.items()):
+        (folder / name).parent.mkdir(exist_ok=True)
         with blob.open() as source, durable_file(folder / name) as write:
             while data := source.read(_COPY_BYTES):
                 digest.update(data)

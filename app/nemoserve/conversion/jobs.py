@@ -6,8 +6,9 @@ from pathlib import Path
 from nemoserve.checkpoint.blobs import Blob
 from nemoserve.checkpoint.locations import Located, locate
 from nemoserve.conversion.adapters.base import Base
-from nemoserve.conversion.adapters.planning import merged, plan_adapter
-from nemoserve.conversion.planning import Options, make_plan
+from nemoserve.conversion.adapters.lora import Lora
+from nemoserve.conversion.adapters.planning import AdapterPlan, merged, plan_adapter
+from nemoserve.conversion.planning import Options, make_plan, require_options_suit_hugging_face
 from nemoserve.conversion.product import Product
 from nemoserve.errors import ConfigError
 
@@ -29,20 +30,40 @@ class Job:
         )
 
     def plan(self, options: Options, scratch: Path | None = None, *, for_listing: bool = False) -> Product:
+        """`for_listing` promises that no weight will be read."""
         if self.base is not None:
-            if self.base.hugging_face:
-                assert not isinstance(self.base.content, Blob)
-                base = Base.from_files(self.base.name, self.base.content)
-            else:  # The adapter repeats its base's config, so corrections apply to both.
-                base = Base.from_plan(
-                    make_plan(self.base, replace(options, training_config=None), scratch, for_listing=True)
-                )
-            return plan_adapter(self.source, base, options, scratch)
+            adapter = self._plan_adapter(self.base, options, scratch)
+            if not for_listing:
+                _require_finite(adapter.lora, options.dtype or "float32")
+            return adapter
         plan = make_plan(self.source, options, scratch, for_listing=for_listing)
         if self.merge is None:
             return plan
-        return merged(plan, plan_adapter(self.merge, Base.from_plan(plan), Options(), scratch).lora)
+        lora = plan_adapter(self.merge, Base.from_plan(plan), Options(), scratch).lora
+        _require_finite(lora, "float32")
+        return merged(plan, lora)
+
+    def _plan_adapter(self, located: Located, options: Options, scratch: Path | None) -> AdapterPlan:
+        for_the_base = replace(options, training_config=None)
+        if not located.hugging_face:  # The adapter repeats its base's config, so corrections apply to both.
+            base = Base.from_plan(make_plan(located, for_the_base, scratch, for_listing=True))
+            return plan_adapter(self.source, base, options, scratch)
+        assert not isinstance(located.content, Blob)
+        require_options_suit_hugging_face(located, replace(for_the_base, overrides={}))
+        base = Base.from_files(located.name, located.content)
+        adapter = plan_adapter(self.source, base, options, scratch)
+        if adapter.settings:
+            adapter.settings.refuse_unused_overrides(besides=base.overrides)
+        else:  # Neither the base nor the adapter has a setting that could be corrected.
+            require_options_suit_hugging_face(located, for_the_base)
+        return adapter
 
     def refuse_if_changed(self) -> None:
         for located in filter(None, (self.source, self.merge)):
             located.refuse_if_changed()
+
+
+def _require_finite(lora: Lora, dtype: str) -> None:
+    from nemoserve.conversion.adapters.values import require_finite  # It needs NumPy, which `inspect` does without.
+
+    require_finite(lora, dtype)

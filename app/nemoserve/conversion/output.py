@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from nemoserve.checkpoint.addresses import is_address
 from nemoserve.conversion.jobs import Job
 from nemoserve.conversion.manifest import MANIFEST_FILE, read_manifest
 from nemoserve.conversion.planning import resolve_options
@@ -46,7 +47,7 @@ def convert(
     `out` must be new, empty or an earlier conversion, which is replaced. Raises a `NemoserveError` that names the
     cause and the remedy for whatever cannot be converted exactly.
     """
-    if "://" in os.fspath(out):
+    if is_address(os.fspath(out)):
         raise OutputError(f"{out} is not a local folder. Convert into one, then upload it.")
     folder = Path(out).expanduser().absolute()
     options = resolve_options(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nemoserve.checkpoint.architecture import Architecture, read_architecture, refuse_other_models
 from nemoserve.checkpoint.blobs import Blob, Tree
@@ -17,13 +17,15 @@ from nemoserve.checkpoint.settings import Settings, count
 from nemoserve.checkpoint.tokenizers.discovery import find_tokenizer, tokenizer_files
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
 from nemoserve.checkpoint.weights.per_rank import RankLayout
-from nemoserve.config import WeightStorage
 from nemoserve.conversion import documents
 from nemoserve.conversion.families import Family, choose_family, named_family
 from nemoserve.conversion.mapping import embedding_rows, map_weights
 from nemoserve.conversion.product import Product
 from nemoserve.conversion.shards import INDEX_FILE, Shard, index_document, lay_out
 from nemoserve.errors import CheckpointError, ConfigError, did_you_mean
+
+if TYPE_CHECKING:
+    from nemoserve.config import WeightStorage
 
 _DTYPES = {
     "auto": None,
@@ -89,7 +91,7 @@ def tokenizer_at(location: str | Path | None) -> dict[str, Any]:
     )
 
 
-def require_options_suit_hugging_face(located: Located, options: Options, storage: WeightStorage = "auto") -> None:
+def require_options_suit_hugging_face(located: Located, options: Options, storage: "WeightStorage" = "auto") -> None:
     """A Hugging Face model is not converted, so an option that only a conversion applies is refused."""
     assert not isinstance(located.content, Blob)
 

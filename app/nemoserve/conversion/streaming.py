@@ -51,27 +51,33 @@ def _slice(target: Target, start: int, stop: int) -> tuple[Target, memoryview]:
     if not (target.shift or target.update or target.divisor != 1 or target.dtype != rows.dtype):
         elements = rows.read()
     else:
-        values = _values(rows)
+        values = values_of(rows)
         if target.shift:
             values += target.shift
         if target.update:
             # In 64 bits, so that the result does not depend on the order in which a BLAS sums.
-            a, b = (_values(each).astype(np.float64) for each in (target.update.a, target.update.b.rows(start, stop)))
-            values = (values + target.update.scale * (b @ a)).astype(np.float32)
+            a, b = (values_of(each).astype(np.float64) for each in (target.update.a, target.update.b.rows(start, stop)))
+            with np.errstate(over="ignore"):
+                values = (values + target.update.scale * (b @ a)).astype(np.float32)
         if target.divisor != 1:
             values /= target.divisor
         with np.errstate(over="ignore"):
-            elements = values.astype(_number_type(target.dtype))
+            elements = values.astype(number_type(target.dtype))
         if target.dtype == "float16" and (np.isinf(elements) & np.isfinite(values)).any():
             raise UnsupportedError(f"{target.source.key} has values too large for float16. Use bfloat16 or float32.")
+        if target.update and not np.isfinite(elements).all():
+            raise UnsupportedError(
+                f"Merging {target.update.b.key} leaves {target.name} with values that are not finite in "
+                f"{target.dtype}. Use an earlier save of the adapter."
+            )
     return target, elements.reshape(-1).view(np.uint8).data
 
 
-def _values(tensor: Tensor) -> np.ndarray:
-    return np.array(tensor.read().view(_number_type(tensor.dtype)), np.float32)
+def values_of(tensor: Tensor) -> np.ndarray:
+    return np.array(tensor.read().view(number_type(tensor.dtype)), np.float32)
 
 
-def _number_type(dtype: str) -> Any:
+def number_type(dtype: str) -> Any:
     if dtype != "bfloat16":
         return np.dtype(dtype)
     import ml_dtypes  # A second to import, which a plain copy does without.

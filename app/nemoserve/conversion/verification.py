@@ -10,7 +10,7 @@ from blake3 import blake3
 
 from nemoserve.checkpoint.blobs import Blob, Tree
 from nemoserve.checkpoint.damage import malformed
-from nemoserve.checkpoint.locations import LocalStore
+from nemoserve.checkpoint.local import LocalStore
 from nemoserve.checkpoint.weights.tensors import Shape
 from nemoserve.conversion.jobs import Job
 from nemoserve.conversion.manifest import MANIFEST_FILE, build_manifest, read_manifest

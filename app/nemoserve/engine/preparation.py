@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
+from nemoserve.checkpoint.addresses import is_address, require_well_formed
 from nemoserve.config import ModelArgs, cache_root
 from nemoserve.conversion.adapters.base import Base
 from nemoserve.conversion.adapters.sources import conflict_message, list_sources
@@ -12,7 +13,11 @@ from nemoserve.conversion.cache import Cache, Prepared
 from nemoserve.conversion.planning import Options, resolve_options
 from nemoserve.conversion.writing import Progress
 from nemoserve.engine.calls import AdapterRef
+from nemoserve.engine.devices import resolve_device
 from nemoserve.errors import ConfigError, did_you_mean
+
+_BY_RANGE = ("float16", "bfloat16", "float32")
+_DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
 
 
 def conversion_options(args: ModelArgs) -> Options:
@@ -27,10 +32,32 @@ def conversion_options(args: ModelArgs) -> Options:
 
 def prepare_folder(args: ModelArgs, progress: Progress | None = None) -> Prepared:
     """The folder is reserved, so that no pruning takes it before its lease is taken."""
+    if args.cache_dir and is_address(args.cache_dir):
+        raise ConfigError(f"args.cache_dir: {args.cache_dir} is not a folder. Mount the storage, and give its path.")
+    for location in filter(None, [args.adapter_dir, *args.adapters.values()]):
+        require_well_formed(location)
     cache = Cache(cache_root(args.cache_dir))
     prepared = cache.prepare(args.checkpoint, conversion_options(args), progress, args.weight_storage)
     cache.reserve(prepared.folder)
     return prepared
+
+
+def adapter_dtype(args: ModelArgs, folder: Path, base: Base) -> str:
+    """The dtype of the least range among those in which the engine may hold an adapter, or compute with it."""
+    own = _auto_dtype(args, folder, base) if args.dtype == "auto" else _DTYPE_SPELLINGS.get(args.dtype, args.dtype)
+    return next(dtype for dtype in _BY_RANGE if dtype in (own, args.engine.get("lora_dtype")))
+
+
+def _auto_dtype(args: ModelArgs, folder: Path, base: Base) -> str:
+    """vLLM never leaves `auto` in float32."""
+    if resolve_device(args) == "cuda":  # A GPU older than Ampere has no bfloat16, and which one comes is not known.
+        return "float16"
+    stored = base.config.get("dtype") or base.config.get("torch_dtype")
+    if stored in ("bfloat16", "float16"):
+        return str(stored)
+    is_causal = any(name.endswith("ForCausalLM") for name in base.config.get("architectures") or ())
+    pools = not is_causal or args.engine.get("runner") == "pooling" or (folder / "modules.json").exists()
+    return "float16" if pools else "bfloat16"
 
 
 class AdapterConverter:
@@ -40,7 +67,7 @@ class AdapterConverter:
         base = Base.from_folder(folder)
         self._fingerprint = base.fingerprint
         home = Cache(cache_root(args.cache_dir)).adapters_folder("not served", base.fingerprint)
-        self._store = AdapterStore(home, base, max_rank)
+        self._store = AdapterStore(home, base, max_rank, adapter_dtype(args, folder, base))
         self._claims = list_sources(args.adapters, args.adapter_dir)
 
     def convert(self, name: str) -> tuple[AdapterRef, int]:

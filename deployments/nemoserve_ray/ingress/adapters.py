@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+from nemoserve.background import keep_running
 from nemoserve.conversion.adapters.views import AdapterView, State
 from nemoserve.engine.calls import AdapterRef
 from nemoserve.errors import did_you_mean
@@ -19,8 +20,15 @@ CallConverter = Callable[..., Awaitable[Any]]
 """Takes the name of one of the Converter's methods, and then its arguments."""
 
 _NAMES_SHOWN = 20
+_RETRY_AFTER_S = 10
+_ANY_ADAPTER = "*"  # In `/status`, for an error that is not of one adapter.
 
 logger = logging.getLogger("ray.serve")
+
+
+def _unavailable(cause: str) -> ApiError:
+    message = f"{cause} nemoserve keeps trying."
+    return ApiError(503, "adapter_unavailable", message, param="model", retry_after_s=_RETRY_AFTER_S)
 
 
 class AdapterDirectory:
@@ -38,12 +46,16 @@ class AdapterDirectory:
         return self.snapshot.adapters if self.snapshot else {}
 
     @property
+    def _scan_fault(self) -> str | None:
+        return self.snapshot.fault if self.snapshot else None
+
+    @property
     def enabled(self) -> bool:
         return self._following is not None
 
     def enable(self, enabled: bool) -> None:
         if enabled and self._following is None:
-            self._following = asyncio.create_task(self._follow())
+            self._following = keep_running(self._follow, f"follows the adapters of {self._model!r}", logger)
         elif not enabled and self._following is not None:
             self._following.cancel()
             self._following = self.snapshot = None
@@ -84,12 +96,16 @@ class AdapterDirectory:
         if view is not None and view.usable:
             return view
         subject = f"The adapter {name[:200]!r} of {self._model!r}"
+        if view is None and self._scan_fault:
+            raise _unavailable(f"{subject} cannot be looked for now: {self._scan_fault}")
         if view is None:
             known = sorted(other for other, each in self.views.items() if each.usable)
             more = f" and {len(known) - _NAMES_SHOWN} more in /v1/models" if len(known) > _NAMES_SHOWN else ""
             listing = f"Its adapters are: {', '.join(known[:_NAMES_SHOWN]) or 'none'}{more}."
             message = f"{subject} does not exist. {listing}{did_you_mean(name[:200], known[:200])}"
             raise ApiError(404, "model_not_found", message, param="model")
+        if view.state is State.UNAVAILABLE:
+            raise _unavailable(f"{subject} cannot be served now: {view.error}")
         if view.state is State.ARRIVING:
             so_far = f" If the copy has ended: {view.error}" if view.error else ""
             raise ApiError(404, "model_not_found", f"{subject} seems to be still being copied.{so_far}", param="model")
@@ -119,6 +135,8 @@ class AdapterDirectory:
         problems = {
             name: view.error for name, view in self.views.items() if view.error and view.state is not State.ARRIVING
         }
+        if self._scan_fault:
+            problems[_ANY_ADAPTER] = self._scan_fault
         counts = Counter(view.state for view in self.views.values())
         return {
             **{state: counts[state] for state in State},

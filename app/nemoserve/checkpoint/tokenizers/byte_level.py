@@ -24,7 +24,7 @@ _VISIBLE_SPELLING = {byte: 256 + index for index, byte in enumerate(_INVISIBLE)}
 
 def read_gpt2(vocabulary_file: Blob, merges_file: Blob, *, qwen: bool = False) -> Tokenizer:
     vocabulary = vocabulary_file.json()
-    lines = [line for line in merges_file.read().decode("utf-8-sig").splitlines() if line.strip()]
+    lines = [line for line in merges_file.text().splitlines() if line.strip()]
     pairs = [line.split() for line in lines if not line.startswith("#version")]
     merges = [(left, right) for left, right in pairs]
     if unknown := next((pair for pair in merges if "".join(pair) not in vocabulary), None):

@@ -53,7 +53,7 @@ def find_tokenizer(container: Container, settings: Settings, supplied: Tree | Bl
         if not isinstance(supplied, Blob):
             tokenizer = read_hugging_face(supplied)
             _add_wrapper_tokens(tokenizer, settings)
-        elif supplied.head(64).lstrip(b"\xef\xbb\xbf \r\n\t").startswith(b"["):
+        elif supplied.starts_with_text("["):
             tokenizer = _tiktoken(supplied, settings)
         else:
             tokenizer = _sentencepiece(supplied, settings)

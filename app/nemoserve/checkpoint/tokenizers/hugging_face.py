@@ -70,7 +70,7 @@ def _slow(folder: Tree, config: Json) -> Tokenizer:
 
 def read_chat_template(folder: Tree) -> str | None:
     if "chat_template.jinja" in folder:
-        return folder["chat_template.jinja"].read().decode("utf-8-sig")
+        return folder["chat_template.jinja"].text()
     configured = (
         folder["tokenizer_config.json"].json().get("chat_template") if "tokenizer_config.json" in folder else None
     )

@@ -10,7 +10,8 @@ from typing import Any
 
 from nemoserve.checkpoint.blobs import Tree
 from nemoserve.checkpoint.damage import malformed
-from nemoserve.checkpoint.locations import LocalStore, hugging_face_weights
+from nemoserve.checkpoint.local import LocalStore
+from nemoserve.checkpoint.locations import hugging_face_weights
 from nemoserve.checkpoint.tokenizers.hugging_face import read_hugging_face
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
 from nemoserve.checkpoint.weights.tensors import Shape

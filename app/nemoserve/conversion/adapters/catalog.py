@@ -1,5 +1,6 @@
 """Which version each of a model's adapter names stands for, kept in step with files that people change by hand."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -7,15 +8,15 @@ from dataclasses import dataclass, field
 
 from nemoserve.checkpoint.archives import is_archive
 from nemoserve.checkpoint.blobs import Blob
-from nemoserve.conversion.adapters.sources import Source, conflict_message, list_sources
-from nemoserve.conversion.adapters.store import AdapterStore, Record, remove_abandoned
+from nemoserve.conversion.adapters.sources import NOT_THE_ADAPTERS_FAULT, Source, conflict_message, survey_sources
+from nemoserve.conversion.adapters.store import AdapterStore, Record
+from nemoserve.conversion.adapters.sweeping import Sweeper
 from nemoserve.conversion.adapters.views import AdapterView, State
-from nemoserve.errors import NemoserveError, OutputError, SourceUnavailableError, UnsupportedError
+from nemoserve.errors import NemoserveError, UnsupportedError
 
 SETTLE_S = 1.5  # Files must have stood still for this long before they are read.
 COPY_MAY_STALL_S = 60  # For this long, files that look unfinished are taken for a copy under way.
 RETRY_S = 10  # After a fault that is not the adapter's.
-KEEP_UNUSED_S = 30  # For an ingress or a Converter of which this one has yet to hear.
 
 
 @dataclass
@@ -28,11 +29,12 @@ class _Entry:
     tried: bool = False  # Whether the present files have been read.
     problem: str | None = None
     unfinished: bool = False  # Whether the problem may be only that.
-    retry_at: float | None = None
+    retry_at: float | None = None  # Set if the problem is not the adapter's.
+    unreadable: str | None = None  # Why the last scan could not look at its files.
 
     @property
     def queued(self) -> bool:
-        return self.settled and len(self.sources) == 1 and not self.tried
+        return self.settled and len(self.sources) == 1 and not self.tried and not self.unreadable
 
 
 class Catalog:
@@ -45,27 +47,50 @@ class Catalog:
     ) -> None:
         self.store, self.folder = store, folder
         self.lock = threading.RLock()
+        self.folder_fault: str | None = None  # Why the last scan could not list the folder.
         self._configured = configured
         self._clock = clock
-        self._entries = {record.name: _Entry(record) for record in store.records()}
-        self._unused_since: dict[str, float] = {}
+        self._sweeper = Sweeper(store, clock)
+        self._entries: dict[str, _Entry] = {}
+        self._unchecked: dict[str, Record] = {}  # From the first release, or from an engine of another dtype.
+        for record in filter(store.fits, store.records()):
+            is_ours = record.origin is not None and record.origin == self._origin_of(record.name)
+            if is_ours and record.finite_in == store.dtype:
+                self._entries[record.name] = _Entry(record)
+            elif is_ours or record.origin is None:
+                self._unchecked[record.name] = record
+
+    def _origin_of(self, name: str) -> str | None:
+        """Services that share a cache and a model's name may well mean different adapters by one name."""
+        return self._configured.get(name, self.folder)
 
     def scan(self) -> None:
+        """What cannot be looked at is taken to be as it was."""
         with self.lock:
-            claims, now = list_sources(self._configured, self.folder), self._clock()
-            for name in claims.keys() | self._entries.keys():
+            survey = survey_sources(self._configured, self.folder)
+            self.folder_fault = str(survey.folder_fault) if survey.folder_fault else None
+            for name in survey.claims.keys() | self._entries.keys():
                 entry = self._entries.setdefault(name, _Entry())
-                entry.sources = claims.get(name, [])
-                stamp = " ".join(sorted(source.stamp for source in entry.sources)) or "gone"
-                if stamp != entry.stamp:
-                    unchanged = entry.record is not None and entry.record.stamp == stamp
-                    self._entries[name] = _Entry(entry.record, entry.sources, stamp, now, tried=unchanged)
-                elif now - entry.changed_at >= SETTLE_S:
-                    entry.settled = True
-                    if entry.retry_at is not None and now >= entry.retry_at:
-                        entry.tried, entry.retry_at = False, None
-                    if not entry.sources:
-                        self.drop(name)
+                sources = survey.claims.get(name, [])
+                entry.unreadable = next((str(source.fault) for source in sources if source.fault), None)
+                if not sources:
+                    entry.unreadable = self.folder_fault
+                if not entry.unreadable:
+                    self._compare(name, entry, sources)
+
+    def _compare(self, name: str, entry: _Entry, sources: list[Source]) -> None:
+        now = self._clock()
+        entry.sources = sources
+        stamp = " ".join(sorted(source.stamp for source in sources)) or "gone"
+        if stamp != entry.stamp:
+            unchanged = entry.record is not None and entry.record.stamp == stamp
+            self._entries[name] = _Entry(entry.record, sources, stamp, now, tried=unchanged)
+        elif now - entry.changed_at >= SETTLE_S:
+            entry.settled = True
+            if entry.retry_at is not None and now >= entry.retry_at:
+                entry.tried = False
+            if not sources:
+                self.drop(name)
 
     def convert_next(self, wanted: Collection[str] = ()) -> bool:
         """Convert one adapter if any waits: one that a request wants, else the newest, which so overtakes a backlog."""
@@ -78,33 +103,50 @@ class Catalog:
             name = max(waiting)[-1]
             entry = self._entries[name]
             (source,) = entry.sources
-            entry.tried = True
+            entry.tried, entry.problem, entry.unfinished, entry.retry_at = True, None, False, None
             try:
-                self._keep(name, entry, *self.store.convert(source.locate()))
-            except (SourceUnavailableError, OutputError) as error:
-                entry.problem, entry.unfinished, entry.retry_at = str(error), True, self._clock() + RETRY_S
+                with self.store.locked():
+                    self._convert(name, entry, source)
+            except NOT_THE_ADAPTERS_FAULT as error:
+                entry.problem, entry.retry_at = str(error), self._clock() + RETRY_S
+            except (OSError, MemoryError) as error:
+                entry.problem = f"Converting {source.location} failed: {error!r}. Check the node's disk and memory."
+                entry.retry_at = self._clock() + RETRY_S
             except NemoserveError as error:
                 entry.problem, entry.unfinished = str(error), _may_be_unfinished(source, error)
             except Exception as error:  # One adapter must not stop the others.
                 entry.problem = f"Reading {source.location} failed: {error!r}. Check that it is an adapter."
             return True
 
+    def _convert(self, name: str, entry: _Entry, source: Source) -> None:
+        if (earlier := self._unchecked.get(name)) and not entry.record and self.store.is_finite(earlier.version):
+            entry.record = self._record(name, earlier.stamp, earlier.version, earlier.rank)
+        self._unchecked.pop(name, None)
+        if not entry.record or entry.record.stamp != entry.stamp:
+            entry.record = self._record(name, entry.stamp, *self.store.convert(source.locate()))
+        self.store.remember(entry.record)
+        if earlier and earlier.origin is None and earlier.stamp == entry.stamp:  # So it was of these very files.
+            self.store.forget(name, None)
+
+    def _record(self, name: str, stamp: str, version: str, rank: int) -> Record:
+        return Record(name, stamp, version, rank, self._origin_of(name), self.store.dtype)
+
     def sources_of(self, name: str) -> list[Source]:
-        return list_sources(self._configured, self.folder).get(name, [])
+        survey = survey_sources(self._configured, self.folder)
+        if survey.folder_fault:
+            raise survey.folder_fault
+        return survey.claims.get(name, [])
 
     def adopt(self, name: str, source: Source, version: str, rank: int) -> None:
         """Take in a source that is known to be whole, and has been converted."""
-        self._entries[name] = entry = _Entry(None, [source], source.stamp, self._clock(), settled=True, tried=True)
-        self._keep(name, entry, version, rank)
+        record = self._record(name, source.stamp, version, rank)
+        self._entries[name] = _Entry(record, [source], source.stamp, self._clock(), settled=True, tried=True)
+        self.store.remember(record)
 
     def drop(self, name: str) -> None:
         self._entries.pop(name, None)
-        self.store.forget(name)
-
-    def _keep(self, name: str, entry: _Entry, version: str, rank: int) -> None:
-        record = Record(name, entry.stamp, version, rank)
-        self.store.remember(record)
-        entry.record, entry.problem, entry.unfinished = record, None, False
+        self._unchecked.pop(name, None)
+        self.store.forget(name, self._origin_of(name))
 
     def views(self) -> dict[str, AdapterView]:
         with self.lock:
@@ -115,22 +157,25 @@ class Catalog:
             return AdapterView(State.CONFLICT, error=conflict_message(name, entry.sources))
         excused = entry.unfinished and self._clock() - entry.changed_at < COPY_MAY_STALL_S
         if entry.record:
-            return AdapterView(State.READY, entry.record.version, None if excused else entry.problem)
+            own_fault = (
+                None if entry.unreadable == self.folder_fault else entry.unreadable
+            )  # The folder's is told once.
+            return AdapterView(State.READY, entry.record.version, own_fault or (None if excused else entry.problem))
         if entry.queued:
             return AdapterView(State.QUEUED)
+        if entry.unreadable or entry.retry_at is not None:
+            return AdapterView(State.UNAVAILABLE, error=entry.unreadable or entry.problem)
         return AdapterView(State.BROKEN if entry.problem and not excused else State.ARRIVING, error=entry.problem)
 
     def collect(self, in_use: Collection[str]) -> None:
-        """Remove the versions that no name stands for and no request runs on."""
+        """Remove the versions that no name stands for and no request runs on, here or in any other process."""
         with self.lock:
-            now = self._clock()
+            stored = set(os.listdir(self.store.versions))
+            for entry in self._entries.values():
+                if entry.record and entry.record.version not in stored:  # Removed by hand, or by the first release.
+                    entry.record, entry.tried = None, False
             current = {entry.record.version for entry in self._entries.values() if entry.record}
-            unused = {folder.name for folder in self.store.versions.iterdir()} - current - set(in_use)
-            self._unused_since = {version: self._unused_since.get(version, now) for version in unused}
-            for version, since in self._unused_since.items():
-                if now - since >= KEEP_UNUSED_S:
-                    self.store.remove(version)
-            remove_abandoned(self.store.staging, "*")
+            self._sweeper.sweep(current | set(in_use))
 
 
 def _may_be_unfinished(source: Source, error: NemoserveError) -> bool:

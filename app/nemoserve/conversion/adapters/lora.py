@@ -1,9 +1,12 @@
 """A LoRA adapter in Hugging Face's terms, whatever it was read from."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nemoserve.checkpoint.prompts import PromptFormat
+from nemoserve.checkpoint.settings import number
 from nemoserve.checkpoint.weights.tensors import Tensor
 from nemoserve.conversion.adapters.base import Base
 from nemoserve.errors import UnsupportedError
@@ -26,6 +29,7 @@ class Lora:
     prompt: PromptFormat  # Its template never spells BOS, which the base's tokenizer might not read as a token.
     sources: dict[str, list[str]]  # Source key -> the modules that it went into.
     dropped: dict[str, str]
+    stored: list[Pair]  # As the source has them, before any splitting or joining.
 
     def check_against(self, base: Base) -> None:
         if not self.pairs:
@@ -43,6 +47,15 @@ class Lora:
                     f"on this base calls for {[self.rank, columns]} and {[rows, self.rank]}. "
                     "Use the base that it was trained on."
                 )
+
+
+def read_alpha(value: Any) -> float:
+    with suppress(TypeError, ValueError, OverflowError):  # `number` names what else is wrong with it.
+        if not math.isfinite(float(value)):
+            raise UnsupportedError(
+                f"The adapter's lora_alpha is {value}. Set it to the number that it was trained with."
+            )
+    return number(value)
 
 
 def not_plain_lora(what: str) -> UnsupportedError:

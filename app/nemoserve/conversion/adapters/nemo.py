@@ -8,12 +8,12 @@ from nemoserve.checkpoint import hub
 from nemoserve.checkpoint.architecture import Architecture, read_architecture, refuse_other_models
 from nemoserve.checkpoint.container import Container
 from nemoserve.checkpoint.prompts import read_prompt_format
-from nemoserve.checkpoint.settings import Settings, count, flag, number, text
+from nemoserve.checkpoint.settings import Settings, count, flag, text
 from nemoserve.checkpoint.tokenizers.discovery import own_tokenizer, tokenizer_name
 from nemoserve.checkpoint.weights.per_rank import RankLayout
 from nemoserve.checkpoint.weights.tensors import Tensor, concatenate, zeros
 from nemoserve.conversion.adapters.base import Base
-from nemoserve.conversion.adapters.lora import Lora, Pair, not_plain_lora
+from nemoserve.conversion.adapters.lora import Lora, Pair, not_plain_lora, read_alpha
 from nemoserve.conversion.documents import architecture_config
 from nemoserve.conversion.families import FAMILIES, Family
 from nemoserve.conversion.rules import Module, split_qkv
@@ -45,8 +45,10 @@ def read_nemo_lora(container: Container, settings: Settings, base: Base) -> Lora
     _check_tokenizer(container, settings, base)
 
     pairs: dict[str, Pair] = {}
+    stored: list[Pair] = []
     sources: dict[str, list[str]] = defaultdict(list)
     for (layer, module), parts in _by_module(inventory.tensors, family).items():
+        stored += parts.values()
         targets = [target.format(n=layer) for target in module.targets]
         for target, pair in _split(module, parts, model, rank, tp if settings.dialect == "NeMo 2" else None).items():
             pairs[targets[target]] = pair
@@ -58,7 +60,7 @@ def read_nemo_lora(container: Container, settings: Settings, base: Base) -> Lora
     pairs = {module: _widened(pair, widest) for module, pair in pairs.items()}
     config = _peft_config(widest, alpha * widest / rank, sorted(pairs), base)
     prompt = read_prompt_format(settings, spell_bos=False)
-    return Lora(settings.dialect, widest, alpha / rank, pairs, config, prompt, dict(sources), inventory.dropped)
+    return Lora(settings.dialect, widest, alpha / rank, pairs, config, prompt, dict(sources), inventory.dropped, stored)
 
 
 def _rank_and_alpha(name: str, settings: Settings) -> tuple[int, float]:
@@ -74,7 +76,7 @@ def _rank_and_alpha(name: str, settings: Settings) -> tuple[int, float]:
         raise not_plain_lora("weight_tying")
     rank = settings.require(count, "peft.lora_tuning.adapter_dim", "model_transform.dim", "peft.dim")
     return rank, settings.get(
-        number, "peft.lora_tuning.alpha", "model_transform.alpha", "peft.alpha", default=float(rank)
+        read_alpha, "peft.lora_tuning.alpha", "model_transform.alpha", "peft.alpha", default=float(rank)
     )
 
 

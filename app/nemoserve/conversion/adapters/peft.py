@@ -1,5 +1,6 @@
 """Adapters that PEFT saved. They are checked, and otherwise taken as they are."""
 
+import json
 import math
 import re
 from collections import defaultdict
@@ -7,11 +8,11 @@ from collections import defaultdict
 from nemoserve.checkpoint.blobs import Tree
 from nemoserve.checkpoint.damage import malformed
 from nemoserve.checkpoint.prompts import PromptFormat
-from nemoserve.checkpoint.settings import count, number
+from nemoserve.checkpoint.settings import count
 from nemoserve.checkpoint.tokenizers.hugging_face import read_chat_template
 from nemoserve.checkpoint.weights.tensors import Tensor, dense_tensor
 from nemoserve.checkpoint.weights.torch_save import TorchFile
-from nemoserve.conversion.adapters.lora import Lora, Pair, not_plain_lora
+from nemoserve.conversion.adapters.lora import Lora, Pair, not_plain_lora, read_alpha
 from nemoserve.conversion.shards import DTYPE_CODES, read_shard
 from nemoserve.errors import CheckpointError, UnsupportedError
 
@@ -25,7 +26,7 @@ _INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
 
 def read_peft(files: Tree) -> Lora:
     with malformed(files[CONFIG_FILE].name):
-        config = dict(files[CONFIG_FILE].json())
+        config = dict(json.loads(files[CONFIG_FILE].text()))  # As PEFT does, which also writes NaN.
         if config.get("peft_type") != "LORA":
             raise not_plain_lora(f"PEFT's {config.get('peft_type')}")
         variants = [name for name in _VARIANTS if config.get(name)]
@@ -34,7 +35,7 @@ def read_peft(files: Tree) -> Lora:
         if variants:
             raise not_plain_lora(f"{variants[0]}={config[variants[0]]!r:.80}")
         rank = count(config["r"])
-        scale = number(config["lora_alpha"]) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        scale = read_alpha(config["lora_alpha"]) / (math.sqrt(rank) if config.get("use_rslora") else rank)
         prompt = _prompt_format(files)
     halves: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in _tensors(files).items():
@@ -47,7 +48,7 @@ def read_peft(files: Tree) -> Lora:
         raise CheckpointError(f"The adapter of {lone} lacks one of its two matrices. Copy the adapter again.")
     pairs = {module: Pair(found["A"], found["B"]) for module, found in sorted(halves.items())}
     sources = {tensor.key: [module] for module, pair in pairs.items() for tensor in pair}
-    return Lora("PEFT", rank, scale, pairs, config, prompt, sources, dropped={})
+    return Lora("PEFT", rank, scale, pairs, config, prompt, sources, dropped={}, stored=list(pairs.values()))
 
 
 def _tensors(files: Tree) -> dict[str, Tensor]:

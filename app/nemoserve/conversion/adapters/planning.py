@@ -8,6 +8,7 @@ from typing import Any
 from nemoserve.checkpoint.container import open_container
 from nemoserve.checkpoint.locations import Located
 from nemoserve.checkpoint.prompts import PromptFormat
+from nemoserve.checkpoint.settings import Settings
 from nemoserve.conversion.adapters import peft
 from nemoserve.conversion.adapters.base import Base
 from nemoserve.conversion.adapters.lora import Lora
@@ -17,13 +18,14 @@ from nemoserve.conversion.mapping import MappedWeights, Target, Update
 from nemoserve.conversion.planning import Options, Plan, read_settings
 from nemoserve.conversion.product import Product
 from nemoserve.conversion.shards import Shard
-from nemoserve.errors import UnsupportedError
+from nemoserve.errors import ConfigError, UnsupportedError
 
 
 @dataclass(frozen=True)
 class AdapterPlan(Product):
     options: Options
     lora: Lora
+    settings: Settings | None  # PEFT records no training config.
 
     @property
     def shards(self) -> list[Shard]:
@@ -42,7 +44,10 @@ def plan_adapter(
     located: Located, base: Base, options: Options, scratch: Path | None = None, max_rank: int | None = None
 ) -> AdapterPlan:
     container = open_container(located, scratch)
+    settings = None
     if peft.CONFIG_FILE in container.files:
+        if options.training_config is not None:
+            raise ConfigError(f"{located.name} is a PEFT adapter, which takes no `training_config`. Leave it out.")
         lora = peft.read_peft(container.files)
         if all(f"model.{module}" in base.modules for module in lora.pairs):  # Trained on the base without its head.
             lora = replace(lora, pairs={f"model.{module}": pair for module, pair in lora.pairs.items()})
@@ -65,7 +70,7 @@ def plan_adapter(
         for side, tensor in zip("AB", pair, strict=True)
     ]
     remote = any(blob.remote for blob in container.files.values())
-    return AdapterPlan(MappedWeights(targets, lora.dropped, claims=lora.sources), remote, options, lora)
+    return AdapterPlan(MappedWeights(targets, lora.dropped, claims=lora.sources), remote, options, lora, settings)
 
 
 def merged(plan: Plan, lora: Lora) -> Plan:

@@ -2,13 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from nemoserve.checkpoint import hub
 from nemoserve.checkpoint.blobs import Blob, Tree
+from nemoserve.checkpoint.faults import AccessRefusedError
 from nemoserve.checkpoint.locations import MAX_DEPTH, Located, choose, locate, stamps, store_of
 from nemoserve.conversion.manifest import digest_of
+from nemoserve.errors import ConfigError, NemoserveError, OutputError, SourceUnavailableError
+
+# These say nothing about the adapter, and may pass.
+NOT_THE_ADAPTERS_FAULT = (SourceUnavailableError, AccessRefusedError, OutputError)
 
 _ARCHIVE = re.compile(r"(.+?)\.(nemo|tar|tar\.gz|tgz)", re.IGNORECASE)
 _NOT_AN_ADAPTER = re.compile(r"\..*|lost\+found|__MACOSX|.*\.(part|partial|tmp)", re.IGNORECASE)
@@ -17,42 +22,85 @@ _NOT_AN_ADAPTER = re.compile(r"\..*|lost\+found|__MACOSX|.*\.(part|partial|tmp)"
 @dataclass(frozen=True)
 class Source:
     location: str
-    content: Tree | Blob | None  # None for one on the Hub, and for a path that does not exist.
+    content: Tree | Blob | None  # None for one on the Hub, for a path that does not exist, and with a fault.
     configured: bool
+    fault: NemoserveError | None = None  # Why its files could not be looked at.
 
     @property
     def stamp(self) -> str:
         return digest_of([self.location, stamps(self.content or {})])
 
     def locate(self) -> Located:
+        if self.fault:
+            raise self.fault
         if isinstance(self.content, Blob):
             return Located(self.location, self.content)
         return locate(self.location) if self.configured or self.content is None else choose(self.location, self.content)
 
 
-def list_sources(configured: Mapping[str, str], folder: str | None) -> dict[str, list[Source]]:
-    """Every source that claims each name. It looks at sizes and dates only."""
+@dataclass(frozen=True)
+class Survey:
+    claims: dict[str, list[Source]]
+    folder_fault: NemoserveError | None  # With one, `claims` has only the names in the config.
+
+
+def survey_sources(configured: Mapping[str, str], folder: str | None) -> Survey:
+    """Every source that claims each name. It looks at sizes and dates only, and one fault hides no other source."""
     claims = defaultdict(list)
     for name, location in configured.items():
-        content: Tree | Blob | None = None
+        claims[name].append(_configured_source(location))
+    try:
+        for name, source in _sources_in(folder) if folder is not None else ():
+            claims[name].append(source)
+    except NemoserveError as fault:
+        return Survey(dict(claims), fault)
+    return Survey(dict(claims), None)
+
+
+def list_sources(configured: Mapping[str, str], folder: str | None) -> dict[str, list[Source]]:
+    """The claims of a survey, for a caller that cannot wait for the folder or a store to come back."""
+    survey = survey_sources(configured, folder)
+    if survey.folder_fault:
+        raise survey.folder_fault
+    for name in configured:
+        if isinstance(fault := survey.claims[name][0].fault, SourceUnavailableError):
+            raise fault
+    return survey.claims
+
+
+def _configured_source(location: str) -> Source:
+    content: Tree | Blob | None = None
+    try:
         if not hub.parse_hub_path(location):
             store, location = store_of(location)
             content = store.file(location) or store.tree(location, MAX_DEPTH) or None
-        claims[name].append(Source(location, content, configured=True))
-    if folder is not None:
-        store, root = store_of(folder)
-        subfolders: dict[str, Tree] = defaultdict(dict)
-        for path, blob in store.tree(root, MAX_DEPTH + 1).items():
-            top, _, inside = path.partition("/")
-            if _NOT_AN_ADAPTER.fullmatch(top) or not top.isprintable():
-                continue
-            if inside:
-                subfolders[top][inside] = blob
-            elif match := _ARCHIVE.fullmatch(top):
-                claims[match[1]].append(Source(f"{root}/{top}", blob, configured=False))
-        for name, tree in subfolders.items():
-            claims[name].append(Source(f"{root}/{name}", tree, configured=False))
-    return dict(claims)
+    except NOT_THE_ADAPTERS_FAULT as fault:
+        return Source(location, None, configured=True, fault=fault)
+    except ConfigError:  # A malformed address. Locating the source says so.
+        pass
+    return Source(location, content, configured=True)
+
+
+def _sources_in(folder: str) -> Iterator[tuple[str, Source]]:
+    store, root = store_of(folder)
+    listing = store.listing(root)
+    for entry in filter(_may_be_an_adapter, listing.files):
+        if archive := _ARCHIVE.fullmatch(entry):
+            yield archive[1], Source(f"{root}/{entry}", listing.files[entry], configured=False)
+    faults = dict(listing.faults)
+    for entry in filter(_may_be_an_adapter, listing.folders):
+        try:
+            if tree := store.tree(f"{root}/{entry}", MAX_DEPTH):
+                yield entry, Source(f"{root}/{entry}", tree, configured=False)
+        except NOT_THE_ADAPTERS_FAULT as fault:
+            faults[entry] = fault
+    for entry in filter(_may_be_an_adapter, faults):
+        archive = None if entry in listing.folders else _ARCHIVE.fullmatch(entry)
+        yield archive[1] if archive else entry, Source(f"{root}/{entry}", None, configured=False, fault=faults[entry])
+
+
+def _may_be_an_adapter(entry: str) -> bool:
+    return entry.isprintable() and not _NOT_AN_ADAPTER.fullmatch(entry)
 
 
 def conflict_message(name: str, sources: list[Source]) -> str:

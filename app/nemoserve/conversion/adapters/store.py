@@ -1,24 +1,32 @@
-"""One model's converted adapters in the cache.
+"""One model's converted adapters in the cache. Several processes may share it, with different sources and limits.
 
 versions/<digest>/   an adapter, named by its content and never changed
-names/<digest>       the version that a name last had, so that it outlives a broken replacement and a restart
+records/<digest>     the version that a name and its origin last had, which outlives a broken replacement and a restart
+names/<digest>       the same from the first release, which knew a name by no origin and did not check its values
+leases/, lock        the versions that each living process uses: see `sweeping`
 staging/             conversions and uploads under way
 """
 
+import fcntl
 import json
 import shutil
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from nemoserve.checkpoint.local import LocalStore
 from nemoserve.checkpoint.locations import Located
 from nemoserve.conversion.adapters.base import Base
+from nemoserve.conversion.adapters.peft import read_peft
 from nemoserve.conversion.adapters.planning import plan_adapter
+from nemoserve.conversion.adapters.values import require_finite
 from nemoserve.conversion.manifest import digest_of
 from nemoserve.conversion.planning import Options
 from nemoserve.conversion.writing import write_product, writing_to
+from nemoserve.errors import CheckpointError, UnsupportedError
 
 ABANDONED_AFTER_S = 3600
 
@@ -28,15 +36,20 @@ class Record(NamedTuple):
     stamp: str  # Of the files that it was converted from.
     version: str
     rank: int
+    origin: str | None = None  # Its location in the config, or else the `adapter_dir`.
+    finite_in: str | None = None  # The dtype that its values were checked for.
 
 
 class AdapterStore:
-    def __init__(self, folder: Path, base: Base, max_rank: int) -> None:
+    def __init__(self, folder: Path, base: Base, max_rank: int, dtype: str = "float32") -> None:
+        """`dtype` is the one in which the engine holds adapters."""
+        self.folder, self.dtype = folder, dtype
         self._base = base
         self._max_rank = max_rank
-        self.versions, self._names, self.staging = (folder / name for name in ("versions", "names", "staging"))
+        self.versions, self.staging, self.leases = folder / "versions", folder / "staging", folder / "leases"
+        self._records, self._first_release_records = folder / "records", folder / "names"
         with writing_to(folder):
-            for each in (self.versions, self._names, self.staging):
+            for each in (self.versions, self.staging, self.leases, self._records, self._first_release_records):
                 each.mkdir(parents=True, exist_ok=True)
 
     def convert(self, located: Located) -> tuple[str, int]:
@@ -46,33 +59,70 @@ class AdapterStore:
             staging.mkdir()
             try:
                 plan = plan_adapter(located, self._base, Options(), staging, self._max_rank)
+                require_finite(plan.lora, self.dtype)
                 manifest = write_product(plan, staging)
                 located.refuse_if_changed()
                 version = digest_of([manifest["tensors"], manifest["files"]])
-                if not (self.versions / version).exists():
-                    staging.rename(self.versions / version)
+                self._publish(staging, version)
                 return version, plan.lora.rank
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
 
+    def _publish(self, staging: Path, version: str) -> None:
+        try:
+            staging.rename(self.versions / version)
+        except OSError:
+            if not (self.versions / version).is_dir():  # Else the same bytes are there already.
+                raise
+
     def records(self) -> list[Record]:
+        """Those of every process."""
         found = []
-        for path in self._names.iterdir():
-            with suppress(OSError, ValueError, TypeError):  # A torn record costs only a conversion.
+        for path in [*self._first_release_records.iterdir(), *self._records.iterdir()]:
+            with suppress(FileNotFoundError, ValueError, TypeError):  # A torn record costs only a conversion.
                 found.append(Record(**json.loads(path.read_bytes())))
-        return [each for each in found if each.rank <= self._max_rank and (self.versions / each.version).is_dir()]
+        return found
+
+    def fits(self, record: Record) -> bool:
+        return record.rank <= self._max_rank and (self.versions / record.version).is_dir()
+
+    def is_finite(self, version: str) -> bool:
+        files = LocalStore().tree(str(self.versions / version), 1)
+        try:
+            require_finite(read_peft(files), self.dtype)
+        except (CheckpointError, UnsupportedError, KeyError):  # A version that is damaged is of no use either.
+            return False
+        return True
 
     def remember(self, record: Record) -> None:
-        with writing_to(self._names):
-            (draft := self.staging / uuid.uuid4().hex).write_text(json.dumps(record._asdict()))
-            draft.rename(self._names / digest_of(record.name))
+        draft = self.staging / uuid.uuid4().hex
+        with writing_to(self._records):
+            try:
+                draft.write_text(json.dumps(record._asdict()))
+                draft.rename(self._path_of(record.name, record.origin))
+            finally:
+                draft.unlink(missing_ok=True)
 
-    def forget(self, name: str) -> None:
-        (self._names / digest_of(name)).unlink(missing_ok=True)
+    def forget(self, name: str, origin: str | None) -> None:
+        self._path_of(name, origin).unlink(missing_ok=True)
+
+    def _path_of(self, name: str, origin: str | None) -> Path:
+        if origin is None:
+            return self._first_release_records / digest_of(name)
+        return self._records / digest_of([name, origin])
 
     def remove(self, version: str) -> None:
         with suppress(FileNotFoundError):
             shutil.rmtree((self.versions / version).rename(self.staging / uuid.uuid4().hex))
+
+    @contextmanager
+    def locked(self, operation: int = fcntl.LOCK_SH) -> Iterator[None]:
+        """Shared, it keeps every process from sweeping, as from a conversion until its record is written."""
+        with writing_to(self.folder):
+            lock = open(self.folder / "lock", "a+b")  # noqa: SIM115
+        with lock:
+            fcntl.flock(lock, operation)
+            yield
 
 
 def remove_abandoned(folder: Path, pattern: str) -> None:

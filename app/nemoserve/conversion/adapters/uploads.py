@@ -39,7 +39,7 @@ class Uploads:
     def commit(self, upload: str, name: str) -> tuple[str, bool]:
         """The version, and whether the name is new. What had the name stays until the upload is known to be good."""
         path, catalog = self._path(upload), self._catalog
-        with catalog.lock, writing_to(self._landing):
+        with catalog.lock, catalog.store.locked(), writing_to(self._landing):
             earlier = self._own_sources(name)
             try:
                 version, rank = catalog.store.convert(Located(str(path), local_blob(str(path))))

@@ -8,6 +8,7 @@ class State(StrEnum):
     ARRIVING = "arriving"  # Its files are changing, or look unfinished.
     QUEUED = "queued"  # It waits to be converted.
     READY = "ready"
+    UNAVAILABLE = "unavailable"  # A disk or a store is at fault, and it will be tried again.
     BROKEN = "broken"
     CONFLICT = "conflict"
 
