@@ -6,6 +6,7 @@ from math import ceil
 from nemoserve.engine.layer_memory import Keeps
 
 _CPU_BLOCK_TOKENS = 128
+SPARE_TOKENS = 2 * _CPU_BLOCK_TOKENS  # A last block that is partly filled, and one that vLLM keeps empty.
 _KINDS = (Keeps.ALL_TOKENS, Keeps.A_WINDOW, Keeps.A_STATE)
 
 
@@ -27,7 +28,7 @@ class KvCache:
         return max(sum(sizes[kind] for layer in stage for kind in layer) for stage in self._by_stage())
 
     def room_to_start(self, length: int) -> int:
-        """No less than vLLM asks for before it starts on a CPU, if two spare blocks of tokens are added to it.
+        """No less than vLLM asks for before it starts on a CPU.
 
         A window counts as the whole sequence, since a step of the engine may be as long as that.
         """
@@ -38,7 +39,7 @@ class KvCache:
         if Keeps.A_STATE in counts:
             return stage_layers * 3 * self.state_bytes  # Two states for the sequence, and the block that is kept empty.
         unaligned = _CPU_BLOCK_TOKENS if Keeps.A_WINDOW in counts else 0  # A window may begin inside a block.
-        return stage_layers * self.token_bytes * (length + unaligned)
+        return stage_layers * self.token_bytes * (length + unaligned + SPARE_TOKENS)
 
     def _room_for_mixed_layers(self, counts: dict[Keeps, int], length: int) -> int:
         """vLLM pads the layers into groups of one size, and grows a block of tokens until it holds a state.

@@ -10,7 +10,7 @@ from typing import Any
 from nemoserve.checkpoint.locations import hugging_face_weights
 from nemoserve.config import Device, ModelArgs
 from nemoserve.conversion.manifest import read_manifest
-from nemoserve.engine.kv_cache import KvCache
+from nemoserve.engine.kv_cache import SPARE_TOKENS, KvCache
 from nemoserve.engine.layer_memory import Keeps, LayerMemory, first_size
 from nemoserve.errors import CheckpointError, ConfigError
 
@@ -86,9 +86,9 @@ class ModelShape:
         return self._kv_cache(args).sequence_bytes(self.served_length(args))
 
     def worker_kv_bytes_per_token(self, args: ModelArgs) -> int:
-        """For sizing a CPU's cache: the room that vLLM asks for one full sequence, spread over its tokens."""
+        """For sizing a CPU's cache: the room that vLLM asks for, spread over a full sequence and the spare tokens."""
         length = self.served_length(args)
-        return math.ceil(self._kv_cache(args).room_to_start(length) / length) if length else 0
+        return math.ceil(self._kv_cache(args).room_to_start(length) / (length + SPARE_TOKENS))
 
     def worker_adapter_bytes(self, args: ModelArgs, rank: int) -> int:
         """At most, for an adapter on every linear layer. Tensor parallelism splits only half of each pair."""
