@@ -21,6 +21,12 @@ TRITON_SERVICER = "nemoserve_ray.triton_servicer.add_to_server"
 # Serve puts the name into those of actors and log files.
 _MODEL_NAME = re.compile(r"[\w.-]+")
 
+_PASTED = {
+    "\u00a0": "has a no-break space; type a plain one in its place",
+    "^ *\t": "is indented with a tab; use spaces",
+    "^```": "is Markdown's code fence; remove it",
+}
+
 
 class _StrictLoader(yaml.SafeLoader):
     """YAML lets the last of two equal keys win in silence."""
@@ -50,10 +56,19 @@ def read_serve_config(path: str) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}{_pasting_hint(path)}") from None
     if not isinstance(config, dict):
         raise ConfigError(f"{path} must be a mapping with `applications`. Start from nemoserve's serve_config.yaml.")
     return config
+
+
+def _pasting_hint(path: str) -> str:
+    """YAML's own message does not name these, and an editor does not show the first two."""
+    for number, line in enumerate(Path(path).read_text("utf-8-sig", "replace").split("\n"), start=1):
+        for pattern, advice in _PASTED.items():
+            if re.search(pattern, line.partition("#")[0]):
+                return f". Line {number} {advice}."
+    return ""
 
 
 def models_of(config: dict[str, Any], *, served: bool = True) -> dict[str, ModelArgs]:

@@ -122,7 +122,9 @@ def test_a_mistake_in_args(check, args, expected):
         ("name: chat", "name: atlas", "atlas"),
         ("name: chat", "name: my chat", "name: a model needs one"),
         ("port: 8000", "port: 8000\n  port: 9000", "'port' is given twice"),
-        ("  port: 8000", "\tport: 8000", "line 5"),
+        ("  port: 8000", "\tport: 8000", "Line 5 is indented with a tab"),
+        ("host: 127", "host:\u00a0127", "Line 4 has a no-break space"),
+        ("http_options:", "```yaml\nhttp_options:", "Line 3 is Markdown's code fence"),
     ],
 )
 def test_a_mistake_around_args(check, right, wrong, expected):
