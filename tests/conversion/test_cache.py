@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nemoserve.checkpoint import blobs
+from nemoserve.checkpoint import blobs, container
 from nemoserve.conversion.cache import Cache
 from nemoserve.conversion.planning import Options
-from tests.references import TRAINED, ZARR, Reference, run_cli
+from nemoserve.errors import CheckpointError
+from tests.references import TRAINED, ZARR, Reference, edit_config, run_cli
 
 KILLED_MIDWAY = """
 import os, signal, sys
@@ -66,6 +67,17 @@ def test_one_changed_byte_is_another_model_even_with_the_old_size_and_date(cache
 def test_options_are_part_of_the_key(cache):
     choices = [Options(), Options(overrides={"seq_length": 4096}), Options(model_type="mistral")]
     assert len({cache.prepare(str(ZARR.path), options).folder for options in choices}) == 3
+
+
+def test_a_model_that_was_cached_with_a_garbled_prompt_format_is_not_served(cache, tmp_path, monkeypatch):
+    data = {"train_ds": {"prompt_template": "Reponse: {input} {output}"}}
+    config = edit_config(ZARR.unpacked(tmp_path / "source"), data=data) / "model_config.yaml"
+    config.write_bytes(config.read_text().replace("Reponse", "Réponse").encode("latin-1"))
+    with monkeypatch.context() as first_release:
+        first_release.setattr(container, "config_text", lambda blob: blob.read().decode(errors="replace"))
+        cache.prepare(str(config.parent), Options())
+    with pytest.raises(CheckpointError, match="is not UTF-8"):
+        cache.prepare(str(config.parent), Options())
 
 
 def test_starts_at_once_convert_once(cache, tmp_path):

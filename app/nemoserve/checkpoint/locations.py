@@ -11,7 +11,7 @@ from nemoserve.checkpoint import hub
 from nemoserve.checkpoint.addresses import require_well_formed
 from nemoserve.checkpoint.blobs import Blob, Tree, subtree
 from nemoserve.checkpoint.faults import AccessRefusedError
-from nemoserve.checkpoint.local import LocalStore
+from nemoserve.checkpoint.local import LocalStore as LocalStore
 from nemoserve.checkpoint.store import Store
 from nemoserve.errors import CheckpointError, ConfigError, UnsupportedError
 

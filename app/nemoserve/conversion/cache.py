@@ -26,7 +26,7 @@ from nemoserve.checkpoint.blobs import Blob, Tree
 from nemoserve.checkpoint.locations import MODULE_FILE, Located, locate, stamps
 from nemoserve.config import WeightStorage
 from nemoserve.conversion.direct import write_without_weights
-from nemoserve.conversion.manifest import build_manifest, digest_of
+from nemoserve.conversion.manifest import build_manifest, digest_of, may_be_garbled
 from nemoserve.conversion.planning import Options, Plan, make_plan, require_options_suit_hugging_face
 from nemoserve.conversion.streaming import stream_weights
 from nemoserve.conversion.writing import Progress, durable_file, require_space, write_product, writing_to
@@ -76,6 +76,8 @@ class Cache:
                 folder.mkdir(parents=True, exist_ok=True)
             with self._locked(source.name):
                 remembered = _read_source(source).get("model")
+                if remembered and not located.hugging_face and may_be_garbled(self._models / remembered):
+                    remembered = None
                 if remembered and storage != "file" and self._touch(self._models / remembered):
                     return Prepared(self._models / remembered, converted=False)
                 if located.hugging_face:

@@ -12,6 +12,7 @@ from nemoserve.errors import OutputError
 
 MANIFEST_FILE = "nemoserve.json"
 FORMAT_VERSION = 1
+_MADE_FROM_THE_CONFIG = (MANIFEST_FILE, "chat_template.jinja", "generation_config.json", "prompt_format.json")
 
 
 def digest_of(value: Any) -> str:
@@ -45,3 +46,9 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
             "Upgrade nemoserve, or convert again into a new folder."
         )
     return dict(manifest)
+
+
+def may_be_garbled(folder: Path) -> bool:
+    """The first release took a training config that was not UTF-8, and replaced the bytes that it could not read."""
+    paths = [folder / name for name in _MADE_FROM_THE_CONFIG]
+    return any("\N{REPLACEMENT CHARACTER}".encode() in path.read_bytes() for path in paths if path.is_file())

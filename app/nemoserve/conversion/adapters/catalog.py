@@ -119,7 +119,7 @@ class Catalog:
             return True
 
     def _convert(self, name: str, entry: _Entry, source: Source) -> None:
-        if (earlier := self._unchecked.get(name)) and not entry.record and self.store.is_finite(earlier.version):
+        if (earlier := self._unchecked.get(name)) and not entry.record and self.store.is_sound(earlier.version):
             entry.record = self._record(name, earlier.stamp, earlier.version, earlier.rank)
         self._unchecked.pop(name, None)
         if not entry.record or entry.record.stamp != entry.stamp:

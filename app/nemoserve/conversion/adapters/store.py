@@ -23,7 +23,7 @@ from nemoserve.conversion.adapters.base import Base
 from nemoserve.conversion.adapters.peft import read_peft
 from nemoserve.conversion.adapters.planning import plan_adapter
 from nemoserve.conversion.adapters.values import require_finite
-from nemoserve.conversion.manifest import digest_of
+from nemoserve.conversion.manifest import digest_of, may_be_garbled
 from nemoserve.conversion.planning import Options
 from nemoserve.conversion.writing import write_product, writing_to
 from nemoserve.errors import CheckpointError, UnsupportedError
@@ -86,13 +86,14 @@ class AdapterStore:
     def fits(self, record: Record) -> bool:
         return record.rank <= self._max_rank and (self.versions / record.version).is_dir()
 
-    def is_finite(self, version: str) -> bool:
+    def is_sound(self, version: str) -> bool:
+        """For a version that was stored without the checks of `convert`."""
         files = LocalStore().tree(str(self.versions / version), 1)
         try:
             require_finite(read_peft(files), self.dtype)
         except (CheckpointError, UnsupportedError, KeyError):  # A version that is damaged is of no use either.
             return False
-        return True
+        return not may_be_garbled(self.versions / version)
 
     def remember(self, record: Record) -> None:
         draft = self.staging / uuid.uuid4().hex
