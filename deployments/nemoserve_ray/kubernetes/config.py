@@ -37,7 +37,8 @@ def batch_config(given: Json, settings: Settings, note: Note) -> Json:
 
 
 def ingress_entry(config: Json) -> Json:
-    return next(entry for entry in config["applications"] if builder_name(entry["import_path"]) == "build_ingress")
+    entries: list[Json] = config["applications"]
+    return next(entry for entry in entries if builder_name(entry["import_path"]) == "build_ingress")
 
 
 def _set_listeners(config: Json, note: Note) -> None:
