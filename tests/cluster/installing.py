@@ -32,7 +32,8 @@ def install(folder, url, extra=None):
 
 
 @functools.cache
-def installed_wheel(tmp_path_factory):
+def installed_wheel(base_temp):
     """The `nemoserve` command of one installation with vLLM, which the whole run shares."""
-    folder = tmp_path_factory.mktemp("wheel")
+    folder = base_temp / "wheel"
+    folder.mkdir()
     return install(folder, build_wheel(folder), "cpu")

@@ -37,7 +37,7 @@ def test_it_converts_with_no_extra_and_serves_with_one(tmp_path, source, monkeyp
 
 def test_the_selftest_passes_in_parallel_and_leaves_nothing_behind(tmp_path, tmp_path_factory):
     layout = ["--tensor-parallel-size", "2", "--pipeline-parallel-size", "2"]
-    with SelftestRun(tmp_path, [installed_wheel(tmp_path_factory), "selftest", *layout]) as run:
+    with SelftestRun(tmp_path, [installed_wheel(tmp_path_factory.getbasetemp()), "selftest", *layout]) as run:
         run.wait()
 
         assert run.results == ALL_PASSED, run.printed

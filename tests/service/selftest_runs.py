@@ -21,7 +21,7 @@ ALL_PASSED = dict.fromkeys(CHECKS, "passed")
 class OwnDisk:
     """A /tmp, a /dev/shm and a home folder that no other process sees."""
 
-    def __init__(self, folder, *, joins_ray):
+    def __init__(self, folder, *, joins_ray=False):
         can_mount = subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode == 0
         require(can_mount, "a mount namespace")
         self._places = self._tmp, self._shm, self.home = [folder / name for name in ("tmp", "shm", "home")]
@@ -46,7 +46,7 @@ class OwnDisk:
 class SelftestRun(contextlib.AbstractContextManager):
     def __init__(self, folder, command):
         joins_ray = "--address" in command
-        self._disk = OwnDisk(folder, joins_ray=joins_ray)
+        self._disk = OwnDisk(folder)
         self._stdout, self._stderr = folder / "stdout", folder / "stderr"
         # Without bytecode, each process of a fresh installation would compile vLLM anew.
         unset = {"PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "NEMOSERVE_CACHE_DIR", "RAY_ADDRESS", "TMPDIR"}
@@ -54,7 +54,7 @@ class SelftestRun(contextlib.AbstractContextManager):
         environment = {name: value for name, value in os.environ.items() if name not in unset}
         with open(self._stdout, "wb") as stdout, open(self._stderr, "wb") as stderr:
             self.process = psutil.Popen(
-                self._disk.command(command),
+                command if joins_ray else self._disk.command(command),  # A driver has the disk of its node.
                 cwd=self._disk.home,
                 env=environment | {"HOME": str(self._disk.home)},
                 stdout=stdout,

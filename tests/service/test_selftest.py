@@ -78,7 +78,7 @@ def traces_in(cluster):
 
 
 def test_it_passes_beside_a_service_and_disturbs_nothing(serving, add_worker, tmp_path, tmp_path_factory):
-    command = [installed_wheel(tmp_path_factory), "selftest", "--address", serving.ray_address, "--json"]
+    command = [installed_wheel(tmp_path_factory.getbasetemp()), "selftest", "--address", serving.ray_address, "--json"]
     before, seen_meanwhile, gate = traces_in(serving), set(), tmp_path / "gate"
 
     def look_at_the_service():
