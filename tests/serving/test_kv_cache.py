@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from transformers import AutoConfig
+from vllm.distributed.utils import get_pp_indices
 from vllm.model_executor.layers.mamba.mamba_utils import MambaStateShapeCalculator as States
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.kv_cache_interface import FullAttentionSpec, MambaSpec, MLAAttentionSpec, SlidingWindowSpec
@@ -116,8 +117,6 @@ def test_tensor_parallelism_does_not_split_a_latent():
 
 
 def test_the_fullest_pipeline_stage_counts():
-    from vllm.distributed.utils import get_pp_indices
-
     layers = [range(*get_pp_indices(32, stage, 3)) for stage in range(3)]
     sizes = [sum(10**5 * 4096 if index % 8 == 4 else state_bytes(JAMBA_STATE) for index in each) for each in layers]
     assert shape_of(JAMBA).worker_kv_bytes(served(10**5, pipeline_parallel_size=3)) == max(sizes)
@@ -156,43 +155,48 @@ def recurrent(shapes, page=None):
     return MambaSpec(block_size=BLOCK, shapes=shapes, dtypes=dtypes, page_size_padded=page, mamba_cache_mode="align")
 
 
-def hybrid(attention_layers, groups, head_size, recurrent_layers, shapes):
+def hybrid(pattern, groups, head_size, shapes):
     """vLLM's platform grows a block of tokens until it holds a state, and pads the state to that size."""
     block = BLOCK * ceil(state_bytes(shapes) / attention(groups, head_size).page_size_bytes)
     full = attention(groups, head_size, block=block)
-    return [full] * attention_layers + [recurrent(shapes, full.page_size_bytes)] * recurrent_layers
+    return [{"*": full, "M": recurrent(shapes, full.page_size_bytes), "-": None}[letter] for letter in pattern]
 
 
-def asked_for_by_vllm(specs, length):
+def asked_for_by_vllm(specs, length, stages):
     config = SimpleNamespace(
         model_config=SimpleNamespace(max_model_len=length),
         parallel_config=SimpleNamespace(decode_context_parallel_size=1, prefill_context_parallel_size=1),
         cache_config=SimpleNamespace(mamba_cache_mode="align"),
         max_in_flight_tokens=length,
     )
-    groups = kv_cache_utils._get_kv_cache_groups_uniform_page_size({f"layers.{i}": s for i, s in enumerate(specs)})
+    by_layer = {index: spec for index, spec in enumerate(specs) if spec}
+    groups = kv_cache_utils._get_kv_cache_groups_uniform_page_size(by_layer)
     page = specs[0].page_size_bytes
     blocks = sum(ceil(group.kv_cache_spec.max_memory_usage_bytes(config) / page) for group in groups)
-    return (blocks + 1) * page * max(len(group.layer_names) for group in groups)  # It keeps one block empty.
+    layers = [set(range(*get_pp_indices(len(specs), stage, stages))) for stage in range(stages)]
+    widest = max(len(each.intersection(group.layer_names)) for group in groups for each in layers)
+    return (blocks + 1) * page * widest  # It keeps one block empty.
 
 
-@pytest.mark.parametrize("length", [1, 100, 128, 129, 5000, 131072])
+@pytest.mark.parametrize("stages", [1, 3])
+@pytest.mark.parametrize("length", [1, 129, 131072])
 @pytest.mark.parametrize(
     ("config", "specs"),
     [
         (LLAMA_8B, [attention(8, 128)] * 32),
         (DEEPSEEK_V3, [MLAAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=576, dtype=torch.bfloat16)] * 61),
         (MISTRAL_7B, [attention(8, 128, window=4096)] * 32),
-        (GEMMA3_1B, [attention(1, 256)] * 4 + [attention(1, 256, window=512)] * 22),
-        (NEMOTRON_H_8B, hybrid(4, 8, 128, 24, MAMBA2_STATE)),
-        (JAMBA, hybrid(4, 8, 128, 28, JAMBA_STATE)),
-        (QWEN3_NEXT, hybrid(12, 2, 256, 36, DELTA_STATE)),
+        (GEMMA3_1B, [attention(1, 256, window=None if index % 6 == 5 else 512) for index in range(26)]),
+        (NEMOTRON_H_8B, hybrid(NEMOTRON_H_8B["hybrid_override_pattern"], 8, 128, MAMBA2_STATE)),
+        (JAMBA, hybrid("MMMM*MMM" * 4, 8, 128, JAMBA_STATE)),
+        (QWEN3_NEXT, hybrid("MMM*" * 12, 2, 256, DELTA_STATE)),
         (MAMBA2, [recurrent(MAMBA2_STATE)] * 64),
     ],
     ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
 )
-def test_a_cpus_cache_is_never_too_small_for_vllm_to_start(config, specs, length):
-    given = cpu_kv_cache_bytes(served(length, engine={"max_num_seqs": 1}), shape_of(config))
-    asked = asked_for_by_vllm(specs, length)
+def test_a_cpus_cache_is_never_too_small_for_vllm_to_start(config, specs, length, stages):
+    args = served(length, pipeline_parallel_size=stages, engine={"max_num_seqs": 1})
+    given = cpu_kv_cache_bytes(args, shape_of(config))
+    asked = asked_for_by_vllm(specs, length, stages)
     assert given >= asked
     assert given < 2 * asked

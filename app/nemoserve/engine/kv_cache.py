@@ -25,43 +25,54 @@ class KvCache:
             Keeps.A_WINDOW: self.token_bytes * min(length, self.window_tokens),
             Keeps.A_STATE: self.state_bytes,
         }
-        return max(sum(sizes[kind] for layer in stage for kind in layer) for stage in self._by_stage())
+        layer_bytes = [sum(sizes[kind] for kind in layer) for layer in self.layers]
+        return max(sum(layer_bytes[index] for index in stage) for stage in self._stages())
 
     def room_to_start(self, length: int) -> int:
         """No less than vLLM asks for before it starts on a CPU.
 
         A window counts as the whole sequence, since a step of the engine may be as long as that.
         """
-        counts = {kind: count for kind in _KINDS if (count := sum(kind in layer for layer in self.layers))}
-        if len(counts) > 1:
-            return self._room_for_mixed_layers(counts, length)
-        stage_layers = ceil(sum(counts.values()) / self.stages)
-        if Keeps.A_STATE in counts:
+        by_kind = {kind: indices for kind in _KINDS if (indices := self._layers_that_keep(kind))}
+        if len(by_kind) > 1:
+            return self._room_for_mixed_layers(by_kind, length)
+        stage_layers = self._most_on_one_stage(list(by_kind.values()))
+        if Keeps.A_STATE in by_kind:
             return stage_layers * 3 * self.state_bytes  # Two states for the sequence, and the block that is kept empty.
-        unaligned = _CPU_BLOCK_TOKENS if Keeps.A_WINDOW in counts else 0  # A window may begin inside a block.
+        unaligned = _CPU_BLOCK_TOKENS if Keeps.A_WINDOW in by_kind else 0  # A window may begin inside a block.
         return stage_layers * self.token_bytes * (length + unaligned + SPARE_TOKENS)
 
-    def _room_for_mixed_layers(self, counts: dict[Keeps, int], length: int) -> int:
-        """vLLM pads the layers into groups of one size, and grows a block of tokens until it holds a state.
-
-        The stages are not told apart, since one of them may hold all the layers of a group.
-        """
-        fewest, most = min(counts.values()), max(counts.values())
-        group_layers = most if most < 1.5 * fewest else fewest
+    def _room_for_mixed_layers(self, by_kind: dict[Keeps, list[int]], length: int) -> int:
+        """vLLM deals each kind's layers into groups of one size, and grows a block of tokens until it holds a state."""
+        counts = [len(indices) for indices in by_kind.values()]
+        group_size = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
         usual_block_bytes = _CPU_BLOCK_TOKENS * max(1, self.token_bytes)
-        block_bytes = usual_block_bytes * max(1, ceil(self.state_bytes / usual_block_bytes))
+        state_bytes = self.state_bytes if Keeps.A_STATE in by_kind else 0
+        block_bytes = usual_block_bytes * max(1, ceil(state_bytes / usual_block_bytes))
         token_blocks = ceil(self.token_bytes * length / block_bytes)
-        group_blocks = {Keeps.ALL_TOKENS: token_blocks, Keeps.A_WINDOW: token_blocks + 1, Keeps.A_STATE: 2}
-        blocks = sum(ceil(count / group_layers) * group_blocks[kind] for kind, count in counts.items())
-        return (blocks + 1) * group_layers * block_bytes  # One block is kept empty.
+        blocks_of_a_group = {Keeps.ALL_TOKENS: token_blocks, Keeps.A_WINDOW: token_blocks + 1, Keeps.A_STATE: 2}
+        groups: list[list[int]] = []
+        blocks = 1  # One is kept empty.
+        for kind, indices in by_kind.items():
+            group_count = ceil(len(indices) / group_size)
+            groups += [indices[first::group_count] for first in range(group_count)]
+            blocks += group_count * blocks_of_a_group[kind]
+        return blocks * block_bytes * self._most_on_one_stage(groups)
 
-    def _by_stage(self) -> list[tuple[Keeps, ...]]:
-        """As vLLM splits them: the layers that are left over go to the stages before the last."""
+    def _layers_that_keep(self, kind: Keeps) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if kind in layer]
+
+    def _most_on_one_stage(self, groups: list[list[int]]) -> int:
+        shares = (sum(index in stage for index in group) for group in groups for stage in self._stages())
+        return max(shares, default=0)
+
+    def _stages(self) -> list[range]:
+        """As vLLM splits the layers: those that are left over go to the stages before the last."""
         even, left_over = divmod(len(self.layers), self.stages)
         stages, start = [], 0
         for stage in range(self.stages):
             stages_after = self.stages - 1 - stage
             size = even + 1 if 1 <= stages_after <= left_over else even
-            stages.append(self.layers[start : start + size])
+            stages.append(range(start, start + size))
             start += size
         return stages
