@@ -276,6 +276,11 @@ def test_a_missing_path_names_the_flag_that_skips_it(check):
     assert "--for-cluster" in printed
 
 
+def test_a_path_that_cannot_be_looked_at_is_not_called_missing(check, tmp_path):
+    (loop := tmp_path / "loop.nemo").symlink_to(loop)
+    assert f"Cannot read {loop}: Too many levels of symbolic links" in check(checkpoint=str(loop))[1]
+
+
 def test_a_laptop_with_no_vllm_checks_a_config_for_cuda(check, no_vllm):
     status, printed = check(flags=FOR_CLUSTER, **ON_THE_CLUSTER)
     assert status == 0
@@ -305,6 +310,7 @@ def test_with_no_vllm_the_flag_is_named(check, no_vllm):
         (["--device", "cpu"], ON_THE_CLUSTER, "fp8 needs CUDA"),
         ([], {"checkpoint": str(ATLAS.path), "tensor_parallel_size": 3}, "does not split"),
         ([], {"checkpoint": "hf://no-name"}, "is not a Hub address"),
+        ([], {"checkpoint": "s3:/bucket/model.nemo"}, "s3://bucket/model.nemo"),
     ],
 )
 def test_for_a_cluster_all_else_is_still_checked(check, flags, args, expected):

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from nemoserve.checkpoint.locations import LocalStore
+from nemoserve.checkpoint.local import LocalStore
 from nemoserve.cli.checks.findings import Findings, Target
 from nemoserve.cli.checks.paths import exists_here
 from nemoserve.config import CHECKED_ENGINE_OPTIONS

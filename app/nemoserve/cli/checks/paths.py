@@ -5,10 +5,12 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from nemoserve.checkpoint import hub
-from nemoserve.checkpoint.locations import LocalStore, store_of
+from nemoserve.checkpoint.faults import disk_fault
+from nemoserve.checkpoint.local import LocalStore
+from nemoserve.checkpoint.locations import store_of
 from nemoserve.cli.checks.findings import Findings, Target
 from nemoserve.config import ModelArgs, cache_root
-from nemoserve.errors import ConfigError
+from nemoserve.errors import ConfigError, NemoserveError, SourceUnavailableError
 
 _HUB_TIMEOUT_S = 5
 
@@ -26,13 +28,20 @@ def can_be_read(key: str, location: str, target: Target, findings: Findings) -> 
 
 
 def exists_here(key: str, path: str, target: Target, findings: Findings) -> bool:
-    if os.path.exists(path):
+    try:
+        os.stat(path)
         return True
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        problem: NemoserveError = LocalStore().missing(os.path.abspath(path))
+    except OSError as error:
+        problem = disk_fault(path, error)
     if target.for_cluster:
-        findings.skip(f"args.{key}: {path} is not on this machine.")
+        findings.skip(f"args.{key}: {path} cannot be read on this machine.")
+    elif isinstance(problem, SourceUnavailableError):  # The service would wait for it.
+        findings.warn(f"args.{key}: {problem}")
     else:
         findings.missing_here.append(path)
-        findings.mistake(f"args.{key}: {LocalStore().missing(os.path.abspath(path))}")
+        findings.mistake(f"args.{key}: {problem}")
     return False
 
 
