@@ -21,6 +21,8 @@ controller_options:
       RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S: "60"
       # Serve replaces a dead HAProxy after three failed checks, which would be 10 s apart.
       RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"
+      # Drops headers that are not UTF-8, for which Serve would answer 500.
+      RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: nemoserve_ray.ingress.headers.middleware
       # Lets Ctrl-C end at once. Remove it behind a load balancer, which needs the time to stop sending.
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "0"
 

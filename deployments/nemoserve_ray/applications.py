@@ -38,8 +38,7 @@ _INGRESS_REQUESTS = 100_000  # Each model bounds its own queue.
 _CONVERTER_REQUESTS = 1000  # Each ingress keeps one open.
 _NO_ACCESS_LOG = {"enable_access_log": False}
 # Between deployments Serve carries 4 MB at most, which a batch of embeddings or an image passes.
-_LARGE_MESSAGES = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30)}
-_MIDDLEWARE_VARIABLE = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
+_LARGE_MESSAGES = {"runtime_env": {"env_vars": {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30)}}}
 
 
 def build_ingress(args: dict[str, Any]) -> serve.Application:
@@ -50,12 +49,10 @@ def build_ingress(args: dict[str, Any]) -> serve.Application:
         _require_keys_if_exposed(ingress, placement)
     except NemoserveError as error:
         return refuse_to_start(str(error))
-    middleware = os.environ.get(_MIDDLEWARE_VARIABLE) or "nemoserve_ray.ingress.headers.middleware"  # A user's stays.
     return serve.deployment(
         Ingress,
         name=INGRESS,
-        ray_actor_options=placement
-        | {"runtime_env": {"env_vars": _LARGE_MESSAGES | {_MIDDLEWARE_VARIABLE: middleware}}},
+        ray_actor_options=placement | _LARGE_MESSAGES,
         autoscaling_config=ingress_autoscaling(ingress, len(os.sched_getaffinity(0))),
         max_ongoing_requests=_INGRESS_REQUESTS,
         graceful_shutdown_timeout_s=_INGRESS_DRAIN_S,
@@ -120,7 +117,7 @@ def _bind(
         Replica,
         name=REPLICA,
         user_config=asdict(card),
-        ray_actor_options=placement.actor_options | {"runtime_env": {"env_vars": _LARGE_MESSAGES}},
+        ray_actor_options=placement.actor_options | _LARGE_MESSAGES,
         placement_group_bundles=placement.bundles,
         placement_group_strategy=placement.strategy,
         autoscaling_config=autoscaling_config(args, device),

@@ -15,6 +15,7 @@ from tests.service.harness import alive, free_port, janitors_of, text_of, wait_f
 pytestmark = pytest.mark.slow
 
 FAKE = "tests.fake_engine:build_model"
+FALLBACK_PROXY = "http://127.0.0.1:8500"  # HAProxy sends requests there until it has found the ingress healthy.
 QUICK = {"look_back_period_s": 1, "upscale_delay_s": 0, "downscale_delay_s": 1}
 
 
@@ -282,9 +283,10 @@ def test_while_the_controller_is_silent_replicas_serve_and_waits_end(cluster):
 def test_a_header_that_is_not_utf8_is_dropped(cluster, header):
     if not cluster.http_is_up():
         cluster.deploy(builder=FAKE)
-    response = cluster.http.get("/v1/models", headers={header: b"caf\xe9"})
-    assert response.status_code == 200
-    assert response.headers["x-request-id"].isascii()
+    for url in (cluster.url, FALLBACK_PROXY):
+        response = cluster.http.get(f"{url}/v1/models", headers={header: b"caf\xe9"})
+        assert response.status_code == 200
+        assert response.headers["x-request-id"].isascii()
 
 
 def test_a_killed_haproxy_is_replaced(cluster):
