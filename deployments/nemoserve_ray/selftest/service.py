@@ -1,18 +1,16 @@
 """The model as a Serve application behind the ingress, added beside whatever the cluster serves and removed again."""
 
-import asyncio
 import logging
 import os
 import secrets
 import socket
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray import serve
-from ray.serve.exceptions import RayServeException
 
 from nemoserve.config import API_KEYS
 from nemoserve.engine.calls import Stats
@@ -40,7 +38,7 @@ class Service:
         logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
         os.environ[API_KEYS] = key = secrets.token_hex()
         model = build_model_on(partial(start_engine_in, self._folder), args)
-        owns_serve = not _serve_is_running()
+        owns_serve = ray_internals.running_serve_details() is None
         self.has_proxy = owns_serve and ray.get_runtime_context().get_node_id() in nodes_with(HEAD)
         if owns_serve:
             self._undo.callback(_shut_down_unused_serve)
@@ -121,19 +119,13 @@ def _remove(name: str) -> None:
 
 
 def _applications() -> Json:
-    return dict(asyncio.run(ray_internals.serve_details())["applications"])
-
-
-def _serve_is_running() -> bool:
-    with suppress(RayServeException):
-        _applications()
-        return True
-    return False
+    details = ray_internals.running_serve_details()
+    return dict(details["applications"]) if details else {}
 
 
 def _shut_down_unused_serve() -> None:
     """Somebody may have deployed to it meanwhile."""
-    if not serve.status().applications:
+    if not _applications():
         serve.shutdown()
 
 
