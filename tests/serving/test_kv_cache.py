@@ -152,7 +152,14 @@ def attention(groups, head_size, window=None, block=BLOCK):
 
 def recurrent(shapes, page=None):
     dtypes = (torch.bfloat16, torch.float32)
-    return MambaSpec(block_size=BLOCK, shapes=shapes, dtypes=dtypes, page_size_padded=page, mamba_cache_mode="align")
+    return MambaSpec(
+        block_size=BLOCK,
+        shapes=shapes,
+        dtypes=dtypes,
+        page_size_padded=page,
+        mamba_cache_mode="align",
+        num_prefill_checkpoint_blocks=1,
+    )
 
 
 def hybrid(pattern, groups, head_size, shapes):
@@ -200,3 +207,19 @@ def test_a_cpus_cache_is_never_too_small_for_vllm_to_start(config, specs, length
     asked = asked_for_by_vllm(specs, length, stages)
     assert given >= asked
     assert given < 2 * asked
+
+
+TINY_GEMMA = transformer("gemma3_text", 14, 128, 4, 2, head_dim=32, sliding_window=64, sliding_window_pattern=6)
+TINY_DEEPSEEK = DEEPSEEK_V3 | {"num_hidden_layers": 2}
+TINY_NEMOTRON_H = NEMOTRON_H_8B | transformer("nemotron_h", 9, 128, 4, 2, hybrid_override_pattern="M-M*M-M*M")
+TINY_NEMOTRON_H |= {"mamba_num_heads": 8, "mamba_head_dim": 32, "ssm_state_size": 64, "n_groups": 2}
+
+
+@pytest.mark.parametrize(
+    ("config", "needed", "empty_block"),
+    [(TINY_GEMMA, 4_063_232, 65_536), (TINY_DEEPSEEK, 2_322_432, 36_864), (TINY_NEMOTRON_H, 2_359_296, 196_608)],
+    ids=["window", "latent", "mamba"],
+)
+def test_a_cpus_cache_covers_what_a_real_engine_asked_for(config, needed, empty_block):
+    """The bytes are those that vLLM 0.32.0 worked out as it started these models on a CPU."""
+    assert cpu_kv_cache_bytes(served(1000, engine={"max_num_seqs": 1}), shape_of(config)) >= needed + empty_block

@@ -7,6 +7,7 @@ from nemoserve.engine.layer_memory import Keeps
 
 _CPU_BLOCK_TOKENS = 128
 SPARE_TOKENS = 2 * _CPU_BLOCK_TOKENS  # A last block that is partly filled, and one that vLLM keeps empty.
+_STATES_OF_A_SEQUENCE = 3  # The running one, the one before it, and one that a prefill leaves for the prefix cache.
 _KINDS = (Keeps.ALL_TOKENS, Keeps.A_WINDOW, Keeps.A_STATE)
 
 
@@ -38,7 +39,7 @@ class KvCache:
             return self._room_for_mixed_layers(by_kind, length)
         stage_layers = self._most_on_one_stage(list(by_kind.values()))
         if Keeps.A_STATE in by_kind:
-            return stage_layers * 3 * self.state_bytes  # Two states for the sequence, and the block that is kept empty.
+            return stage_layers * (_STATES_OF_A_SEQUENCE + 1) * self.state_bytes  # One block is kept empty.
         unaligned = _CPU_BLOCK_TOKENS if Keeps.A_WINDOW in by_kind else 0  # A window may begin inside a block.
         return stage_layers * self.token_bytes * (length + unaligned + SPARE_TOKENS)
 
@@ -50,7 +51,11 @@ class KvCache:
         state_bytes = self.state_bytes if Keeps.A_STATE in by_kind else 0
         block_bytes = usual_block_bytes * max(1, ceil(state_bytes / usual_block_bytes))
         token_blocks = ceil(self.token_bytes * length / block_bytes)
-        blocks_of_a_group = {Keeps.ALL_TOKENS: token_blocks, Keeps.A_WINDOW: token_blocks + 1, Keeps.A_STATE: 2}
+        blocks_of_a_group = {
+            Keeps.ALL_TOKENS: token_blocks,
+            Keeps.A_WINDOW: token_blocks + 1,
+            Keeps.A_STATE: _STATES_OF_A_SEQUENCE,
+        }
         groups: list[list[int]] = []
         blocks = 1  # One is kept empty.
         for kind, indices in by_kind.items():
