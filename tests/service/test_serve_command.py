@@ -45,6 +45,20 @@ def test_serve_needs_no_yaml_and_ends_cleanly_in_the_middle_of_a_stream(tmp_path
         terminal.interrupt()
 
 
+def test_serve_serves_a_config_file(tmp_path):
+    config, terminal = yaml.safe_load((ROOT / "serve_config.yaml").read_text()), Terminal()
+    config["http_options"]["port"] = terminal.port
+    del config["applications"][2:]
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    terminal.start([BIN / "nemoserve", "serve", tmp_path / "config.yaml"], tmp_path)
+    try:
+        terminal.wait_for_text("curl ")
+        terminal.assert_greedy("atlas:pirate", PIRATE)
+    finally:
+        stayed = terminal.interrupt()
+    assert stayed == []
+
+
 def test_beyond_loopback_the_ingress_does_not_start_without_a_key(tmp_path, capsys):
     assert "allow_anonymous" in run_cli(capsys, "serve", ATLAS.path, "--host", "0.0.0.0")[1]
     config, terminal = yaml.safe_load((ROOT / "serve_config.yaml").read_text()), Terminal()
