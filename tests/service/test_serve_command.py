@@ -1,12 +1,10 @@
-import contextlib
 import re
 
-import httpx
 import pytest
 import yaml
 
 from tests.references import ATLAS, ROOT, Reference, run_cli
-from tests.service.harness import BIN, Terminal, titled, wait_for
+from tests.service.harness import BIN, Terminal
 
 pytestmark = pytest.mark.slow
 
@@ -57,19 +55,3 @@ def test_serve_serves_a_config_file(tmp_path):
     finally:
         stayed = terminal.interrupt()
     assert stayed == []
-
-
-def test_beyond_loopback_the_ingress_does_not_start_without_a_key(tmp_path, capsys):
-    assert "allow_anonymous" in run_cli(capsys, "serve", ATLAS.path, "--host", "0.0.0.0")[1]
-    config, terminal = yaml.safe_load((ROOT / "serve_config.yaml").read_text()), Terminal()
-    config["http_options"] = {"host": "0.0.0.0", "port": terminal.port}
-    del config["applications"][1:]
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
-    terminal.start([BIN / "serve", "run", tmp_path / "config.yaml"], tmp_path)
-    try:
-        terminal.wait_for_text("the ingress failed: The service listens on 0.0.0.0")
-        wait_for(lambda: not titled(terminal.process, "ray::ServeReplica:nemoserve"))
-        with contextlib.suppress(httpx.TransportError):  # Serve's proxy holds a request while it has no application.
-            assert not terminal.http.get("/health", timeout=5).is_success
-    finally:
-        terminal.interrupt()

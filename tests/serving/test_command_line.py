@@ -149,6 +149,14 @@ def test_serve_refuses_a_flag_beside_a_config(flag, capsys):
     assert f"Leave out {flag[0]}," in printed
 
 
+def test_serve_starts_nothing_beyond_loopback_without_a_key(servers, monkeypatch, capsys):
+    monkeypatch.delenv("NEMOSERVE_API_KEYS", raising=False)
+    status, printed = run_cli(capsys, "serve", ATLAS.path, "--host", "0.0.0.0")
+    assert status == 1
+    assert "allow_anonymous" in printed
+    assert servers == []
+
+
 def test_serve_still_takes_a_checkpoint_by_its_own_yaml_file(folder, servers, capsys):
     checkpoint = ATLAS.unpacked(folder / "atlas") / "model_config.yaml"
     assert run_cli(capsys, "serve", checkpoint, "--port", "9000")[0] == 0

@@ -11,12 +11,12 @@ from ray.serve.schema import ServeDeploySchema
 from nemoserve.cli.checks.findings import Findings, Target
 from nemoserve.config import API_KEYS, IngressArgs, parse
 from nemoserve.errors import ConfigError, did_you_mean
-from nemoserve_ray.cards import CONVERTER, REPLICA, builder_name
+from nemoserve_ray.cards import CONVERTER, INGRESS, REPLICA, builder_name
 from nemoserve_ray.ingress.access import is_loopback, warnings_at_start
 from nemoserve_ray.serve_config import TRITON_SERVICER
 from nemoserve_ray.serve_switches import LOCAL_SERVE_SWITCHES
 
-_DEPLOYMENTS = {"build_ingress": ("Ingress",), "build_model": (CONVERTER, REPLICA)}
+_DEPLOYMENTS = {"build_ingress": (INGRESS,), "build_model": (CONVERTER, REPLICA)}
 _OPTIONAL_SWITCH = "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S"  # Behind a load balancer it is rightly left out.
 _HIGHEST_PORT = 65535
 
