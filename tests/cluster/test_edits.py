@@ -12,6 +12,7 @@ import yaml
 from tests.cluster import kuberay
 from tests.cluster.manifests import cluster_of, config_of, groups_of, manifest, write_config
 from tests.references import ROOT
+from tests.service.harness import wait_for
 
 PAGE = (ROOT / "docs/kubernetes.md").read_text()
 TP8 = {"tensor_parallel_size": 8}
@@ -182,7 +183,7 @@ def test_the_manuals_commands_bring_a_new_image_to_a_running_cluster(kubectl, ku
 
     if kubectl("get", "crd", "rayclusters.ray.io").returncode:
         succeed("create", "-f-", given=ray_cluster_definition())
-        succeed("wait", "--for=condition=established", "crd/rayclusters.ray.io")
+        wait_for(lambda: kubectl("get", "rayclusters").returncode == 0, timeout=120)
     running = manifest(write_config(tmp_path, **RUNNING), "--in-place", "--service-account", "old")
     succeed("apply", "-f-", given=running)
     # No operator runs here, so the test does its part: it makes the cluster, and names it in the status.

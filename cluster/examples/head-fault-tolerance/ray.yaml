@@ -42,6 +42,7 @@ spec:
           RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: '60'
           RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S: '60'
           RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: '1'
+          RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: nemoserve_ray.ingress.headers.middleware
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions:
@@ -60,7 +61,7 @@ spec:
             app.kubernetes.io/part-of: nemoserve
             app.kubernetes.io/instance: nemoserve
           annotations:
-            nemoserve/serve-options: sha256:d166333984f4fdb0
+            nemoserve/serve-options: sha256:34b3150efd7ad0cd
         spec:
           terminationGracePeriodSeconds: 1200
           securityContext:
@@ -82,6 +83,8 @@ spec:
               value: '3600'
             - name: RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S
               value: '60'
+            - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
+              value: nemoserve_ray.ingress.headers.middleware
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
               value: '1'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
@@ -206,6 +209,8 @@ spec:
               value: '3600'
             - name: RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S
               value: '60'
+            - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
+              value: nemoserve_ray.ingress.headers.middleware
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
               value: '1'
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
