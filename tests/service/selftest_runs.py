@@ -50,13 +50,16 @@ class SelftestRun(contextlib.AbstractContextManager):
         self._stdout, self._stderr = folder / "stdout", folder / "stderr"
         # Without bytecode, each process of a fresh installation would compile vLLM anew.
         unset = {"PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "NEMOSERVE_CACHE_DIR", "RAY_ADDRESS", "TMPDIR"}
-        unset |= set() if joins_ray else {"RAY_AUTH_MODE"}
         environment = {name: value for name, value in os.environ.items() if name not in unset}
+        if not joins_ray:  # A driver that joins has the disk and the home folder of its node.
+            command = self._disk.command(command)
+            environment["HOME"] = str(self._disk.home)
+            environment.pop("RAY_AUTH_MODE", None)
         with open(self._stdout, "wb") as stdout, open(self._stderr, "wb") as stderr:
             self.process = psutil.Popen(
-                command if joins_ray else self._disk.command(command),  # A driver has the disk of its node.
+                command,
                 cwd=self._disk.home,
-                env=environment | {"HOME": str(self._disk.home)},
+                env=environment,
                 stdout=stdout,
                 stderr=stderr,
                 start_new_session=True,

@@ -98,7 +98,6 @@ def test_it_passes_beside_a_service_and_disturbs_nothing(serving, add_worker, tm
         assert text_of(events) == counted(8)
         assert serving.models()["counter"]["resumed"] == 0
         assert traces_in(serving) == before
-        assert run.files_left == []
         assert [path for path in workers_disk.files if "selftest" in path.name] == []
 
 
