@@ -1,9 +1,9 @@
 """`nemoserve selftest` on a cluster that is serving, and with faults put in. test_package.py runs it in parallel."""
 
+import contextlib
 import json
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from ray.experimental import internal_kv
 
 from tests.cluster.installing import installed_wheel
 from tests.fake_engine import counted
-from tests.service.harness import BIN, alive, text_of, wait_for
+from tests.service.harness import alive, text_of, wait_for
 from tests.service.selftest_runs import ALL_PASSED, OwnDisk, SelftestRun
 
 pytestmark = pytest.mark.slow
@@ -51,20 +51,20 @@ def serving(cluster):
 def add_worker(serving, tmp_path):
     """Does what an autoscaler would: it adds a node that shares no disk with the others."""
     disk, started = OwnDisk(tmp_path / "worker", joins_ray=True), []
-    command = [BIN / "ray", "start", "--block", "--address", serving.ray_address, "--num-cpus", 1]
-    command += ["--object-store-memory", 200 * 2**20, "--resources", '{"added": 1}']
+    command = [sys.executable, "-P", Path(__file__).with_name("added_node.py"), serving.ray_address]
 
     def add():
-        started.append(psutil.Popen(disk.command(command), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
+        started.append(psutil.Popen(disk.command(command)))
+        wait_for(lambda: "added" in ray.cluster_resources(), timeout=120)
         return disk
 
     yield add
     for worker in started:
         family = [worker, *worker.children(recursive=True)]
-        worker.terminate()
-        wait_for(lambda: "added" not in ray.cluster_resources())
         for process in filter(alive, family):
-            process.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        wait_for(lambda: "added" not in ray.cluster_resources())
 
 
 def traces_in(cluster):
