@@ -40,7 +40,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: test-model
+test: test-model retrieval-models
 	scripts/isolated $(BIN)/pytest -m 'not slow' $(ARGS)
 
 test-all: test-model retrieval-models $(NEMO_CLIENTS)/installed

@@ -11,8 +11,9 @@ import ray
 from tests.references import TRAINED, Reference
 from tests.service.harness import alive, text_of, wait_for
 
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
 
+TUNED = Reference("nemo2-lora-tp2")  # For TRAINED.
 FAMILIES = {
     "mistral": "nemo2-mistral-window",
     "mixtral": "nemo2-mixtral-ep2",
@@ -55,8 +56,29 @@ def a_distant_worker(cluster):
     return next(worker for worker in workers if worker.ppid() != replica.ppid()), [replica, *workers]
 
 
-def test_stages_span_two_nodes_and_the_distant_one_is_watched(cluster):
-    nodes = [cluster.add_node(num_cpus=2, num_gpus=0) for _ in range(2)]
+@pytest.fixture
+def add_node(cluster):
+    """Each test has nodes of its own, so that it does not matter which ran before."""
+    nodes = []
+
+    def add(cpus):
+        nodes.append(cluster.add_node(num_cpus=cpus, num_gpus=0))
+        return nodes[-1]
+
+    yield add
+    clear(cluster)
+    for node in nodes:
+        cluster.nodes.remove_node(node)
+
+
+@pytest.fixture
+def one_node(add_node):
+    add_node(4)
+
+
+@slow
+def test_stages_span_two_nodes_and_the_distant_one_is_watched(cluster, add_node):
+    nodes = [add_node(2), add_node(2)]
     cluster.deploy(llama=model(tp=2, pp=2))
     cluster.assert_greedy("llama", TRAINED)
     assert nodes_used(cluster) == {node.node_id for node in nodes}
@@ -80,22 +102,33 @@ def test_stages_span_two_nodes_and_the_distant_one_is_watched(cluster):
     status = cluster.wait_until("llama", lambda model: model["last_error"] != status["last_error"])
     assert "suspended" in status["last_error"]
     wait_for(lambda: not any(map(alive, family)), lambda: list(filter(alive, family)))
-    clear(cluster)
-    for node in nodes:
-        cluster.nodes.remove_node(node)
 
 
-@pytest.fixture(scope="module")
-def one_node(cluster):
-    cluster.add_node(num_cpus=4, num_gpus=0)
-
-
-@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 1), (1, 2), (2, 2)])
-def test_layout_gives_the_reference_tokens_and_a_kill_leaves_nothing(cluster, one_node, tp, pp):
-    clear(cluster)
-    segments = engine_segments()
-    cluster.deploy(llama=model(tp=tp, pp=pp))
+def assert_a_refused_adapter_harms_nothing(cluster):
+    """The workers find its weights cut short. Each of them then has a reply to give, and all must be read."""
+    version = cluster.http.get("/v1/models/llama:tuned").json()["version"]
+    (weights,) = cluster.folder.glob(f"cache/v1/adapters/*/versions/{version}/adapter_model.safetensors")
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:100])
+    try:
+        refusal = cluster.complete("llama:tuned", "x")
+    finally:
+        weights.write_bytes(whole)
+    assert refusal.status_code == 422, refusal.text
+    assert "vLLM could not load the adapter" in refusal.text
+    cluster.assert_greedy("llama:tuned", TUNED)
     cluster.assert_greedy("llama", TRAINED)
+    assert cluster.behind_ingress("llama", "loaded_adapters") == 1
+
+
+@pytest.mark.parametrize(
+    ("tp", "pp"), [*(pytest.param(*each, marks=slow) for each in [(1, 1), (2, 1), (1, 2)]), (2, 2)]
+)
+def test_layout_gives_the_reference_tokens_and_a_kill_leaves_nothing(cluster, one_node, tp, pp):
+    segments = engine_segments()
+    cluster.deploy(llama=model(tp=tp, pp=pp, adapters={"tuned": str(TUNED.path)}))
+    cluster.assert_greedy("llama", TRAINED)
+    assert_a_refused_adapter_harms_nothing(cluster)
     assert len(nodes_used(cluster)) == 1
 
     (replica,), (group,) = cluster.replicas("llama"), cluster.placement_groups()
@@ -114,8 +147,9 @@ def test_layout_gives_the_reference_tokens_and_a_kill_leaves_nothing(cluster, on
     wait_for(lambda: group["name"] not in [each["name"] for each in cluster.placement_groups()])
 
 
+@slow
 def test_from_zero_to_two_and_back(cluster, one_node):
-    clear(cluster)
+    cluster.deploy()  # The ingress is up, and holds its share.
     free = wait_for(lambda: (free := free_resources()).get("CPU") == 4 and free)
     scaling = {"min_replicas": 0, "max_replicas": 2, "target_ongoing_requests": 2, "downscale_delay_s": 5}
     cluster.deploy(llama=model(autoscaling=scaling))
@@ -142,7 +176,6 @@ def test_from_zero_to_two_and_back(cluster, one_node):
 
 
 def test_an_update_cuts_no_stream_and_a_burst_restarts_nothing(cluster, one_node):
-    clear(cluster)
     cluster.deploy(llama=model(max_retries=0))  # So that a stream that was cut cannot go on elsewhere.
     cluster.wait_for_replicas("llama", 1)
     (old,), prompt = cluster.replicas("llama"), TRAINED.expected["prompts"][0]
@@ -170,16 +203,16 @@ def test_an_update_cuts_no_stream_and_a_burst_restarts_nothing(cluster, one_node
     assert cluster.replicas("llama") == [new]
 
 
+@slow
 def test_each_family_gives_its_greedy_tokens(cluster, one_node):
-    clear(cluster)
     scaling = {"min_replicas": 0, "downscale_delay_s": 5}
     cluster.deploy(**{family: model(Reference(name), autoscaling=scaling) for family, name in FAMILIES.items()})
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda family: cluster.assert_greedy(family, Reference(FAMILIES[family])), FAMILIES))
 
 
+@slow
 def test_what_vllm_refuses_reaches_the_client(cluster, one_node):
-    clear(cluster)
     cluster.deploy(misspelt=model(engine={"max_num_seq": 4}), cramped=model(engine={"kv_cache_memory_bytes": 1000}))
     assert "Did you mean 'max_num_seqs'" in cluster.complete("misspelt").text
     response = cluster.complete("cramped")

@@ -1,11 +1,13 @@
 """Requests for an adapter: its weights held in the engine, and its own prompt format in place of the base's."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from cachetools import LRUCache
 
 from nemoserve.checkpoint.prompts import PromptFormat
 from nemoserve.conversion.adapters.base import Base
@@ -29,6 +31,7 @@ class Adapters:
         self._base_fingerprint = base.fingerprint
         self._missing_bos = None if base.tokenizer.adds_bos else base.tokenizer.role_id("bos_token")
         self._special_tokens = {content for content, token in base.tokenizer.added.items() if token["special"]}
+        self._prompt_formats: LRUCache[str, PromptFormat] = LRUCache(1024)
         # The engine has room for one more than the pool, which loads a newcomer before it evicts.
         self.pool = AdapterPool(loader, spec.options["max_loras"], spec.options["max_cpu_loras"] - 1)
 
@@ -36,10 +39,16 @@ class Adapters:
     async def hold(self, adapter: AdapterRef, body: dict[str, Any]) -> AsyncIterator[Adapted]:
         if adapter.base_fingerprint != self._base_fingerprint:
             raise ReplicaLostError("the replica still runs a base that this adapter was not checked against")
-        prompt = _prompt_format(adapter.folder)
+        prompt = await self._prompt_format(adapter.folder)
         async with self.pool.hold(adapter.version, Path(adapter.folder)) as hit:
             # vLLM tells adapters apart by name, in a batch and in the prefix cache, so the name is the version.
             yield self._in_format(body | {"model": adapter.version}, prompt, hit)
+
+    async def _prompt_format(self, folder: str) -> PromptFormat:
+        prompt: PromptFormat | None = self._prompt_formats.get(folder)
+        if prompt is None:  # A shared disk may stall, and every stream of the replica is on this loop.
+            prompt = self._prompt_formats[folder] = await asyncio.to_thread(_read_prompt_format, folder)
+        return prompt
 
     def _in_format(self, body: dict[str, Any], prompt: PromptFormat, hit: bool) -> Adapted:
         chat = "messages" in body
@@ -56,8 +65,7 @@ class Adapters:
         return Adapted(body | ours, prompt.stops if own_chat else None, bos_id, hit)
 
 
-@lru_cache(maxsize=1024)
-def _prompt_format(folder: str) -> PromptFormat:
+def _read_prompt_format(folder: str) -> PromptFormat:
     try:
         return PromptFormat.from_json(json.loads(Path(folder, PROMPT_FILE).read_bytes()))
     except OSError as error:

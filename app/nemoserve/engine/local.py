@@ -4,22 +4,20 @@ import asyncio
 import atexit
 import os
 import uuid
-from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import aclosing, contextmanager
-from multiprocessing import spawn
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
 
 import orjson
 
 from nemoserve.config import LORA_RANKS, ModelArgs, parse
 from nemoserve.engine.calls import AdapterRef, Call, Frame
 from nemoserve.engine.devices import resolve_device
+from nemoserve.engine.local_start import start_in_turn
 from nemoserve.engine.options import engine_spec
 from nemoserve.engine.preparation import AdapterConverter, hold, prepare_folder
 from nemoserve.engine.running import RunningModel
 from nemoserve.engine.shapes import ModelShape
-from nemoserve.engine.vllm_internals.standby import start_engine
 from nemoserve.errors import ArgumentError, ConfigError, EngineError, RefusedError, ReplicaLostError, did_you_mean
 
 if TYPE_CHECKING:
@@ -68,18 +66,16 @@ class LocalModel:
             self._environment = self._environment | {"OMP_NUM_THREADS": str(threads)}
 
     async def start(self) -> None:
+        """What blocks is done in threads, so that the caller's loop goes on."""
         try:
-            engine = await asyncio.to_thread(self._start_engine)  # It takes long, and the caller's loop goes on.
-            self._server = await engine.serve()
+            engine = await asyncio.to_thread(start_in_turn, self._spec, _NAME, self._environment)
+            server = await engine.serve()
         except BaseException:
             self._leases.close()
             raise
-        atexit.register(self._server.shut_down)  # Before multiprocessing's handler, which would wait for the engine.
-        self._model = RunningModel(self._server, self._spec)
-
-    def _start_engine(self) -> Any:
-        with _environment_defaults(self._environment), _children_skip_main():
-            return start_engine(self._spec, _NAME)
+        atexit.register(server.shut_down)  # Before multiprocessing's handler, which would wait for the engine.
+        self._server = server
+        self._model = await asyncio.to_thread(RunningModel, server, self._spec)
 
     @property
     def server(self) -> "VllmServer":
@@ -122,22 +118,3 @@ class LocalModel:
             atexit.unregister(server.shut_down)
             await server.close()
         self._leases.close()
-
-
-@contextmanager
-def _environment_defaults(defaults: Mapping[str, str]) -> Iterator[None]:
-    """The engine's processes inherit them, and the caller's environment ends as it was."""
-    with patch.dict(os.environ, {key: value for key, value in defaults.items() if key not in os.environ}):
-        yield
-
-
-@contextmanager
-def _children_skip_main() -> Iterator[None]:
-    """A spawned process runs its parent's main script again, and NeMo's scripts have no guard against that."""
-    describe = spawn.get_preparation_data
-
-    def without_main(name: str) -> dict[str, Any]:
-        return {key: value for key, value in describe(name).items() if not key.startswith("init_main_")}
-
-    with patch.object(spawn, "get_preparation_data", without_main):
-        yield

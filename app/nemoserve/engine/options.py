@@ -8,12 +8,13 @@ from nemoserve.config import LORA_RANKS, Device, ModelArgs, cache_root
 from nemoserve.conversion.direct import reads_its_source
 from nemoserve.conversion.documents import TEMPLATE_FILE
 from nemoserve.conversion.manifest import read_manifest
+from nemoserve.engine.kv_cache import SPARE_TOKENS
 from nemoserve.engine.shapes import ModelShape
+from nemoserve.engine.vllm_internals.kv_zeroing import ZERO_KV_BLOCKS
 from nemoserve.engine.vllm_internals.loader import LOAD_FORMAT
 
 GPU_MEMORY_SHARE = 0.9
 _CPU_KV_CACHE_BYTES = 2 * 2**30
-_CPU_BLOCK_TOKENS = 128
 _DEFAULT_LORA_RANK = 64
 _BATCHED_ADAPTER_BYTES, _LOADED_ADAPTER_BYTES = 2 * 2**30, 8 * 2**30  # A worker's, on its device and in its host's RAM.
 _INTERNALS = "nemoserve.engine.vllm_internals"
@@ -55,6 +56,8 @@ def engine_spec(
         defaults["chat_template"] = str(folder / TEMPLATE_FILE)  # For scoring, vLLM takes only one that it is given.
     if device != "neuron":  # Else `priority` is ignored. Requests of one priority still go in order of arrival.
         defaults["scheduling_policy"] = "priority"
+    if args.has_adapters:
+        environment[ZERO_KV_BLOCKS] = "1"
     if device == "cuda":
         defaults["gpu_memory_utilization"] = round(GPU_MEMORY_SHARE * args.gpu_fraction, 4)
         # What it compiles outlives the pod, and serves the other replicas too.
@@ -109,7 +112,7 @@ def lora_options(args: ModelArgs, shape: ModelShape) -> dict[str, Any]:
 
 def cpu_kv_cache_bytes(args: ModelArgs, shape: ModelShape) -> int:
     """Room for a full batch if that is little, and always for one sequence of the greatest length."""
-    sequence = shape.worker_kv_bytes_per_token(args) * (shape.served_length(args) + 2 * _CPU_BLOCK_TOKENS)
+    sequence = shape.worker_kv_bytes_per_token(args) * (shape.served_length(args) + SPARE_TOKENS)
     batch = sequence * sequences_at_once(args, "cpu")
     return max(sequence, min(batch, _CPU_KV_CACHE_BYTES)) or _CPU_KV_CACHE_BYTES
 

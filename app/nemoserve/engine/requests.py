@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from nemoserve.errors import RefusedError
 from nemoserve.sampling import ADD_BOS, FIT_CONTEXT
 
 # With only these, the next token depends on the text so far and not on where the prompt ended.
@@ -22,6 +23,24 @@ _HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
     "vllm_xargs": ({FIT_CONTEXT: 1}, {FIT_CONTEXT: 1, ADD_BOS: 1}),
 }
+_MAX_LENGTH_PENALTY = 40  # It is an exponent of the length, and must not overflow for ten million tokens.
+
+
+def refuse_what_vllm_trips_over(body: dict[str, Any]) -> None:
+    """vLLM uses these fields before it has checked them, and would answer 500."""
+    if not isinstance(body.get("structured_outputs"), dict | None):
+        message = '`structured_outputs` must be an object, such as {"choice": ["yes", "no"]}.'
+        raise RefusedError(message, 400, "invalid_input")
+    if body.get("use_beam_search") and not _is_moderate(body.get("length_penalty", 1)):
+        message = f"`length_penalty` must be a number from -{_MAX_LENGTH_PENALTY} to {_MAX_LENGTH_PENALTY}."
+        raise RefusedError(message, 400, "invalid_input")
+
+
+def _is_moderate(length_penalty: Any) -> bool:
+    try:
+        return abs(float(length_penalty)) <= _MAX_LENGTH_PENALTY  # vLLM takes "2" for 2.
+    except (TypeError, ValueError):
+        return False
 
 
 def why_not_resumable(body: dict[str, Any]) -> str | None:

@@ -16,7 +16,7 @@ from nemoserve.engine.calls import INFERENCE_PATHS, AdapterRef, Call, Frame, Sta
 from nemoserve.engine.exchange import Exchange
 from nemoserve.engine.options import EngineSpec
 from nemoserve.engine.pooling import POOLING_PATHS, PoolingInputs, recorded_prefixes
-from nemoserve.engine.requests import brings_template, why_not_resumable, with_stops
+from nemoserve.engine.requests import brings_template, refuse_what_vllm_trips_over, why_not_resumable, with_stops
 from nemoserve.engine.vllm_internals.standby import start_engine
 from nemoserve.engine.watchdog import Watched
 from nemoserve.errors import RefusedError, ReplicaLostError
@@ -71,6 +71,7 @@ class RunningModel:
             message = f"The model does not answer {call.path}. Its routes are: {', '.join(self._backend.routes)}."
             raise RefusedError(message, 400, "unsupported_task")
         given = orjson.loads(call.body or b"{}")
+        refuse_what_vllm_trips_over(given)
         if brings_template(given) and not self._trusts_templates:
             message = "A request may bring a chat template only to a model with `engine.trust_request_chat_template`."
             raise RefusedError(message, 400, "untrusted_chat_template")

@@ -20,11 +20,15 @@ from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from nemoserve.engine.bans import banned_tokens
 from nemoserve.engine.exchange import Generation, current_generation
 from nemoserve.engine.vllm_internals.merging import merge_when_busy
+from nemoserve.engine.vllm_internals.sampler_limits import MAX_BIASED_TOKENS, require_within_sampler_limits
 from nemoserve.sampling import ADD_BOS, FIT_CONTEXT, NO_REPEAT_NGRAM_SIZE
 
 Outputs = AsyncGenerator[Any, None]
 
-_MAX_BANNED = 1024  # With a longer `logit_bias`, vLLM's GPU worker raises and the engine ends.
+_DEAD_END = (
+    "The structured output could not go on: its grammar or schema allows none of the model's tokens here, or does not "
+    "compile. Check that every rule of it can end."
+)
 
 
 class ResumableLLM(AsyncLLM):
@@ -32,6 +36,7 @@ class ResumableLLM(AsyncLLM):
 
     def generate(self, prompt: Any, sampling_params: Any, request_id: str, **options: Any) -> Outputs:
         params, extras = sampling_params, sampling_params.extra_args or {}
+        require_within_sampler_limits(params, self.input_processor)  # Now, while a stream can still get a 400.
         generation = current_generation.get() or Generation()
         generation.not_resumable = generation.not_resumable or _why_not_resumable(prompt, params, generation)
         generation.started = True
@@ -47,7 +52,7 @@ class ResumableLLM(AsyncLLM):
             outputs = self._as_one_answer(tokens, prompt, params, request_id, [])
         else:
             outputs = super().generate(prompt, params, request_id, **options)
-        return self._report(outputs, generation, params.output_kind == RequestOutputKind.DELTA)
+        return self._report(outputs, generation, params)
 
     async def add_request(self, *arguments: Any, **options: Any) -> Any:
         queue, generation = await super().add_request(*arguments, **options), current_generation.get()
@@ -60,7 +65,8 @@ class ResumableLLM(AsyncLLM):
             raise VLLMValidationError("The model's tokenizer has no BOS token to add. Leave add_BOS out.")
         return int(self.tokenizer.bos_token_id)
 
-    async def _report(self, outputs: Outputs, generation: Generation, streamed: bool) -> Outputs:
+    async def _report(self, outputs: Outputs, generation: Generation, params: Any) -> Outputs:
+        streamed = params.output_kind == RequestOutputKind.DELTA
         already_sent = len(generation.resume_from or ())
         async with aclosing(outputs):
             async for output in outputs:
@@ -68,6 +74,8 @@ class ResumableLLM(AsyncLLM):
                 for completion in output.outputs:
                     # No client is left to read an abort of ours, so this one is the engine shutting down.
                     generation.lost |= completion.finish_reason == "abort"
+                    if completion.finish_reason == "error" and params.structured_outputs:
+                        raise VLLMValidationError(_DEAD_END, parameter="structured_outputs")
                     if streamed:
                         generation.token_ids += completion.token_ids[already_sent:]
                         generation.has_text |= bool(completion.text)
@@ -102,8 +110,10 @@ class ResumableLLM(AsyncLLM):
         most = min(params.max_tokens, self.model_config.max_model_len - len(prompt_ids))
         while True:
             banned = banned_tokens(prompt_ids, answer, size, words.bad_words_token_ids or ())
-            if len(bias := (params.logit_bias or {}) | dict.fromkeys(banned, -math.inf)) > _MAX_BANNED:
-                raise VLLMValidationError(f"{NO_REPEAT_NGRAM_SIZE} would ban over {_MAX_BANNED} tokens. Raise it.")
+            bias = (params.logit_bias or {}) | dict.fromkeys(banned, -math.inf)
+            if len(bias) > MAX_BIASED_TOKENS:
+                message = f"{NO_REPEAT_NGRAM_SIZE} would ban over {MAX_BIASED_TOKENS} tokens. Raise it."
+                raise VLLMValidationError(message)
             if len(bias) >= self.model_config.get_vocab_size():
                 raise VLLMValidationError(f"{NO_REPEAT_NGRAM_SIZE} leaves no token to choose. Raise it.")
             changes = {

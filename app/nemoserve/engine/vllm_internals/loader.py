@@ -1,13 +1,20 @@
-"""The load format of `weight_storage: memory`. vLLM calls `register` in each process, through an entry point."""
+"""Our plugin, which vLLM runs in each of its processes, and the load format of `weight_storage: memory`."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from nemoserve.engine.vllm_internals.kv_zeroing import zero_kv_blocks_where_asked
+
 LOAD_FORMAT = "nemoserve"
 
 
 def register() -> None:
+    zero_kv_blocks_where_asked()
+    _register_load_format()
+
+
+def _register_load_format() -> None:
     import torch
     from vllm.model_executor.model_loader import register_model_loader
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader

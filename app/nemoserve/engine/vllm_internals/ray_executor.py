@@ -4,12 +4,15 @@ It knows no Ray resource for CPUs. And it wants one device in each bundle, where
 pipeline stage keeps that stage on one node. Both checks are functions that its module looks up by name.
 """
 
+import os
 from typing import Any
-from unittest.mock import patch
 
 import ray
 from vllm.platforms import current_platform
 from vllm.v1.executor import ray_executor_v2
+
+# vLLM hands its variables to a worker only after that has imported torch, which reads these as it loads.
+_READ_BY_TORCH = ("TORCH_COMPILE_DISABLE", "OMP_NUM_THREADS")
 
 
 class CpuWorker(ray_executor_v2.RayWorkerProc):
@@ -19,11 +22,18 @@ class CpuWorker(ray_executor_v2.RayWorkerProc):
 
 class BundleExecutor(ray_executor_v2.RayExecutorV2):
     def _init_executor(self) -> None:
-        replaced: dict[str, Any] = {"initialize_ray_cluster": _connect, "get_bundles_sorted_by_node": self._places}
+        # For good: this is the engine core's process, which has no other executor.
+        ray_executor_v2.initialize_ray_cluster = _connect
+        ray_executor_v2.get_bundles_sorted_by_node = self._places
         if current_platform.is_cpu():
-            replaced["RayWorkerProc"] = CpuWorker
-        with patch.multiple(ray_executor_v2, **replaced):
-            super()._init_executor()
+            ray_executor_v2.RayWorkerProc = CpuWorker
+        super()._init_executor()
+
+    def _build_runtime_env(self) -> dict[str, Any]:
+        runtime_env: dict[str, Any] = super()._build_runtime_env()
+        if current_platform.is_cpu():
+            runtime_env["env_vars"] |= {name: os.environ[name] for name in _READ_BY_TORCH if name in os.environ}
+        return runtime_env
 
     def _get_actor_resource_kwargs(self) -> dict[str, Any]:
         return {} if current_platform.is_cpu() else dict(super()._get_actor_resource_kwargs())

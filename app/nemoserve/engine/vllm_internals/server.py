@@ -5,19 +5,16 @@ vLLM has no public way to get its OpenAI app around an engine of one's own class
 
 import asyncio
 import itertools
-import pkgutil
 import uuid
 from argparse import Namespace
 from contextlib import AsyncExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from starlette.routing import Match
-from vllm import SamplingParams, envs
-from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm import SamplingParams
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.lora.request import LoRARequest
@@ -28,6 +25,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from nemoserve.engine.calls import INFERENCE_PATHS, Stats
 from nemoserve.engine.vllm_internals.command_line import parse_options
+from nemoserve.engine.vllm_internals.engine_config import engine_config
 from nemoserve.engine.vllm_internals.generation import ResumableLLM, let_answers_end_with_the_context
 from nemoserve.engine.vllm_internals.statistics import LastStep, RayMetrics
 from nemoserve.errors import ArgumentError, RefusedError, ReplicaLostError
@@ -44,24 +42,23 @@ class StartedEngine:
             ToolParserManager.import_tool_parser(args.tool_parser_plugin)
         if args.reasoning_parser_plugin:
             ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
-        if "." in args.distributed_executor_backend:  # By name, vLLM would not see that it supports pipelines.
-            args.distributed_executor_backend = pkgutil.resolve_name(args.distributed_executor_backend)
-        engine_args = AsyncEngineArgs.from_cli_args(args)
+        args.api_key = [""]  # No key. Else vLLM would take $VLLM_API_KEY, and lock the ingress out.
+        config = engine_config(args)
         self._last_step = LastStep()
-        self._engine = ResumableLLM.from_vllm_config(
-            engine_args.create_engine_config(usage_context=UsageContext.OPENAI_API_SERVER),
+        self._engine = ResumableLLM(
+            config.vllm_config,
+            config.executor_class,
+            log_stats=not args.disable_log_stats,
+            log_requests=args.enable_log_requests,
             usage_context=UsageContext.OPENAI_API_SERVER,
             stat_loggers=[lambda *_, **__: self._last_step, *([RayMetrics] if is_in_ray_actor() else [])],
-            enable_log_requests=engine_args.enable_log_requests,
-            disable_log_stats=engine_args.disable_log_stats,
         )
 
     async def serve(self) -> "VllmServer":
         engine, args = self._engine, self._args
         try:
             tasks = await engine.get_supported_tasks()
-            with patch.object(envs, "VLLM_API_KEY", None):  # It would lock the ingress out.
-                app = build_app(args, tasks, engine.model_config)
+            app = build_app(args, tasks, engine.model_config)
             await init_app_state(engine, app.state, args, tasks)
             app.state.server = SimpleNamespace()  # Its error handler sets `should_exit` on what it takes for uvicorn.
             lifespan = AsyncExitStack()
@@ -115,12 +112,14 @@ class VllmServer:
         """Before any request uses it: an adapter that failed to load in the middle of a step would end the engine."""
         request = LoRARequest(version, next(self._adapter_ids), str(folder))
         try:
-            await self._engine.add_lora(request)
+            failures = await self._engine.collective_rpc(
+                "nemoserve_add_adapter", args=(version, request.lora_int_id, str(folder))
+            )
         except Exception as error:
-            if self.dead:
-                raise ReplicaLostError("its engine died") from None
+            raise ReplicaLostError("its engine died") from error
+        if failure := next(filter(None, failures), None):
             await self._engine.remove_lora(request.lora_int_id)  # Some workers may have taken it.
-            raise RefusedError(f"vLLM could not load the adapter: {error}", 422, "invalid_adapter") from None
+            raise RefusedError(f"vLLM could not load the adapter: {failure}", 422, "invalid_adapter")
         self.app.state.openai_serving_models.lora_requests[version] = request
 
     async def unload_adapter(self, version: str) -> None:

@@ -1,4 +1,8 @@
-"""Methods that vLLM mixes into each worker, through `worker_extension_cls`."""
+"""Methods that vLLM mixes into each worker, through `worker_extension_cls`.
+
+One that is called while an engine serves must not raise. vLLM stops reading at the first worker that fails, and takes
+the replies of the others for those of its next calls.
+"""
 
 import os
 from typing import Any
@@ -6,6 +10,7 @@ from typing import Any
 from nemoserve.engine.janitor import Janitor
 from nemoserve.engine.vector_math import settle_vector_math
 from nemoserve.engine.vllm_internals.cpu_lora import mend_cpu_lora
+from nemoserve.engine.vllm_internals.kv_zeroing import zero_windowed_layers_too
 
 settle_vector_math()  # A worker imports this file before it builds the model, and has no earlier hook.
 
@@ -24,6 +29,7 @@ class WorkerExtension:
             )
         if self.device.type == "cpu" and self.lora_config:
             mend_cpu_lora()
+            zero_windowed_layers_too(runner)
         if not is_in_ray_actor():
             return None, os.getpid()
         import ray
@@ -32,9 +38,19 @@ class WorkerExtension:
         self.nemoserve_janitor.settle(longest_suspension_s=60)  # The watchdog comes first, and names the cause.
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
+    def nemoserve_add_adapter(self: Any, name: str, number: int, folder: str) -> str | None:
+        """Returns why the adapter did not load, if it did not."""
+        from vllm.lora.request import LoRARequest
+
+        try:
+            self.add_lora(LoRARequest(name, number, folder))
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        return None
+
     def nemoserve_score_prompts_as_logits(self: Any) -> None:
         """vLLM has one setting for the scores of prompts and of answers, but its sampler has already read it."""
         runner = self.model_runner
-        (
-            runner.prompt_logprobs_worker if self.use_v2_model_runner else runner.model_config
-        ).logprobs_mode = "raw_logits"
+        scorer = runner.prompt_logprobs_worker if self.use_v2_model_runner else runner.model_config
+        if scorer is not None:  # On CUDA only the last stage of a pipeline has one.
+            scorer.logprobs_mode = "raw_logits"
