@@ -13,8 +13,6 @@ from tests.references import ATLAS, TRAINED, Reference
 from tests.retrieval import EMBEDDER, RERANKER, TEXTS, VECTORS, assert_near, scored
 from tests.service.harness import BIN, Terminal, alive, titled, wait_for
 
-pytestmark = pytest.mark.slow
-
 JSON = Reference("atlas-json")
 ATLAS_ARGS = {"checkpoint": str(ATLAS.path), "adapters": {"json": str(JSON.path)}}
 ON_THE_FAKE_ENGINE = """
@@ -41,12 +39,8 @@ class Batch(Terminal):
 
     def begin(self, *flags, **environment):
         files = [self.folder / "in.jsonl", self.output, "--config", self.folder / "config.yaml"]
-        self.start(
-            [*self.program, "batch", *files, *flags],
-            self.folder,
-            RAY_OVERRIDE_RESOURCES='{"CPU": 2}',
-            **environment,
-        )
+        environment = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 2}'} | environment
+        self.start([*self.program, "batch", *files, *flags], self.folder, **environment)
 
     def done(self):
         return self.output.read_bytes().count(b"\n") if self.output.exists() else 0
@@ -113,6 +107,7 @@ def test_after_ctrl_c_the_same_command_goes_on(tmp_path):
     assert "Line 482: There is no adapter 'jsn'. Did you mean 'json'?" in unknown["error"]["message"]
 
 
+@pytest.mark.slow
 def test_killed_workers_and_a_killed_command_change_no_record(tmp_path):
     requests, expected = chats(2000)
     args = ATLAS_ARGS | {"engine": {"max_num_seqs": 8}, "autoscaling": {"max_replicas": 2}}
@@ -145,6 +140,7 @@ def test_killed_workers_and_a_killed_command_change_no_record(tmp_path):
     assert records == undisturbed
 
 
+@pytest.mark.slow
 def test_every_kind_of_line_on_a_given_cluster(tmp_path, cluster):
     cluster.add_node(num_cpus=2, num_gpus=0)
     prompt, pair = TRAINED.expected["prompts"][0], {"model": "reranker", "documents": TEXTS}
@@ -173,6 +169,7 @@ def test_every_kind_of_line_on_a_given_cluster(tmp_path, cluster):
     assert not cluster.placement_groups()
 
 
+@pytest.mark.slow
 def test_an_engine_that_cannot_start_stops_the_batch_with_the_cause(tmp_path):
     batch = Batch(tmp_path, chats(1)[0], atlas=ATLAS_ARGS | {"engine": {"max_num_seq": 8}})
     batch.begin()
@@ -184,6 +181,7 @@ def test_an_engine_that_cannot_start_stops_the_batch_with_the_cause(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_line_that_kills_the_engine_gets_an_error_and_the_rest_run(tmp_path):
     prompts = ["poison" if n == 40 else "x" for n in range(200)]
     batch = CountingBatch(tmp_path, prompts)
@@ -194,8 +192,21 @@ def test_a_line_that_kills_the_engine_gets_an_error_and_the_rest_run(tmp_path):
     assert [each["response"]["body"]["choices"][0]["text"] for each in records] == [counted(4)] * 199
 
 
+@pytest.mark.slow
 def test_an_engine_that_always_dies_stops_the_batch_and_blames_no_line(tmp_path):
     batch = CountingBatch(tmp_path, ["poison"] * 32)
     batch.begin()
     assert (batch.process.wait(), batch.done()) == (1, 0), batch.printed
     assert ("keep failing" in batch.printed, "Traceback" in batch.printed) == (True, False), batch.printed
+
+
+def test_a_batch_runs_on_one_gpu_and_on_a_share_of_one(tmp_path):
+    """The GPU is only Ray's count of one, so the engine is the fake."""
+    names = ["whole", "share"] * 40
+    requests = [("/v1/completions", {"model": name, "prompt": "x"}) for name in names]
+    on_cuda = {"checkpoint": str(ATLAS.path), "device": "cuda"}
+    batch = Batch(tmp_path, requests, whole=on_cuda, share=on_cuda | {"gpu_fraction": 0.5})
+    batch.program = CountingBatch.program
+    batch.begin(RAY_OVERRIDE_RESOURCES='{"CPU": 2, "GPU": 1}')
+    texts = [record["response"]["body"]["choices"][0]["text"] for record in batch.results()]
+    assert texts == [counted(4)] * len(names)

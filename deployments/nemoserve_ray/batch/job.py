@@ -14,6 +14,8 @@ from tqdm import tqdm
 from nemoserve.batch.journal import Journal
 from nemoserve.batch.models import BatchModel, prepare_batch_model
 from nemoserve.config import ModelArgs
+from nemoserve.engine.calls import AdapterRef
+from nemoserve.engine.preparation import hold
 from nemoserve.engine.running import start_vllm
 from nemoserve.errors import ConfigError, EngineError, NemoserveError, did_you_mean
 from nemoserve_ray.batch.pipeline import answers_of
@@ -46,6 +48,9 @@ def run_job(
             model: _prepare(model, args, {adapter for each, adapter in names if each == model} - {None})
             for model, args in used.items()
         }
+        for model in models.values():  # A model may wait hours for its turn, and must not be pruned meanwhile.
+            adapters = [each for each in model.adapters.values() if isinstance(each, AdapterRef)]
+            cleanup.enter_context(hold(model.args, model.folder, adapters))
         journal.require_same_models(
             {_joined(*name): models[name[0]].fingerprint_of(name[1]) if name[0] in models else "" for name in names},
             {_joined(*name): done for name, (_, done) in names.items()},

@@ -84,6 +84,7 @@ def answers_of(
         with warnings.catch_warnings(action="ignore"):  # Deprecated, but nothing else gives each actor its own group.
             answers = lines.map_batches(
                 BatchWorker,
+                batch_size=1,  # A row is a chunk. Ray Data insists on a size where an actor has a GPU.
                 fn_constructor_args=(model, device, spec, start_backend),
                 compute=ActorPoolStrategy(
                     size=len(groups),
