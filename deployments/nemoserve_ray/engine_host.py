@@ -45,20 +45,23 @@ def log_to_file(name: str) -> Path:
     return path
 
 
-def root_cause(error: Exception, log: Path) -> str:
+def root_cause(error: Exception, log: Path, logged_before: int = 0) -> str:
     """The engine core fails in another process, and all that vLLM raises here is a pointer to its log."""
     if "root cause" in str(error):
         with open(log, "rb") as file:
-            file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
+            file.seek(max(logged_before, log.stat().st_size - _LOG_TAIL_BYTES))
             if match := _EXCEPTION_LINE.search(file.read().decode(errors="replace")):
                 return match[0]
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
-async def require_folder_on_every_node(folder: Path) -> None:
+def nodes_of_the_group() -> set[str]:
     group = ray.util.get_current_placement_group()
-    nodes = set(ray.util.placement_group_table(group)["bundles_to_node_id"].values())
-    for problem in await asyncio.gather(*(_on_node(node, _folder_problem, folder) for node in nodes)):
+    return set(ray.util.placement_group_table(group)["bundles_to_node_id"].values())
+
+
+async def require_folder_on_every_node(folder: Path) -> None:
+    for problem in await asyncio.gather(*(_on_node(node, _folder_problem, folder) for node in nodes_of_the_group())):
         if problem:
             raise EngineStartError(problem)
 

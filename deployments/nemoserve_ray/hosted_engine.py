@@ -1,11 +1,13 @@
 """An engine in a Ray actor's process, in that actor's placement group. It ends the process when it fails."""
 
 import asyncio
+import logging
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from functools import partial
 
+from nemoserve.background import keep_running
 from nemoserve.config import Device, ModelArgs
 from nemoserve.engine.calls import AdapterRef, Call, Frame
 from nemoserve.engine.janitor import Janitor
@@ -15,15 +17,20 @@ from nemoserve.engine.running import Backend, RunningModel
 from nemoserve.engine.watchdog import Watchdog
 from nemoserve.errors import EngineStartError, NemoserveError
 from nemoserve_ray import engine_host
+from nemoserve_ray.shared_gpu import DISTURBED_START, turn_on_the_gpu
 
 StartBackend = Callable[[EngineSpec, str], Awaitable[Backend]]
 
 _SWEEP_INTERVAL_S = 30
+_MOST_DISTURBED_STARTS = 3
+
+logger = logging.getLogger("ray.serve")
 
 
 class HostedEngine:
     def __init__(self, args: ModelArgs, device: Device, log_name: str, report_fault: Callable[[str], None]) -> None:
         self._args = args
+        self._shares_its_gpu = device == "cuda" and args.gpu_fraction < 1
         self._report_fault = report_fault
         self._log = engine_host.log_to_file(log_name)
         engine_host.prepare_environment(threads=max(1, int(args.cpus_per_worker)) if device == "cpu" else None)
@@ -37,15 +44,37 @@ class HostedEngine:
             await engine_host.require_folder_on_every_node(spec.folder)
             # A Converter's lease is on the newest version, and during an update this may be an older one.
             self._leases = hold(self._args, spec.folder, adapters)
-            self.backend = await start_backend(spec, name)
+            async with self._turn():
+                self.backend = await self._start_backend(spec, name, start_backend)
         except NemoserveError as error:
             raise EngineStartError(str(error)) from error
         except Exception as error:
-            cause = engine_host.root_cause(error, self._log)
-            raise EngineStartError(f"The engine did not start: {cause} (see {self._log})") from error
+            raise self._not_started(engine_host.root_cause(error, self._log)) from error
         self._janitor.settle()
         self._model = RunningModel(self.backend, spec)
-        self._tasks = [asyncio.create_task(each) for each in (self._keep_freeing_adapters(), self._exit_on_fault())]
+        self._tasks = [
+            keep_running(self._keep_freeing_adapters, "frees idle adapters", logger),
+            keep_running(self._exit_on_fault, "watches the engine", logger),
+        ]
+
+    async def _start_backend(self, spec: EngineSpec, name: str, start_backend: StartBackend) -> Backend:
+        for _ in range(_MOST_DISTURBED_STARTS):
+            logged_before = self._log.stat().st_size
+            try:
+                return await start_backend(spec, name)
+            except NemoserveError:
+                raise
+            except Exception as error:
+                failure, cause = error, engine_host.root_cause(error, self._log, logged_before)
+                if DISTURBED_START not in cause:
+                    break
+        raise self._not_started(cause) from failure
+
+    def _not_started(self, cause: str) -> EngineStartError:
+        return EngineStartError(f"The engine did not start: {cause} (see {self._log})")
+
+    def _turn(self) -> AbstractAsyncContextManager[None]:
+        return turn_on_the_gpu(self._log.parent) if self._shares_its_gpu else nullcontext()
 
     async def answer(self, call: Call) -> AsyncGenerator[Frame, None]:
         try:
@@ -61,7 +90,8 @@ class HostedEngine:
         for task in self._tasks:
             task.cancel()
         if self._tasks:
-            await self.backend.close()
+            async with self._turn():
+                await self.backend.close()
 
     async def _keep_freeing_adapters(self) -> None:
         while True:

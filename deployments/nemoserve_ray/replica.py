@@ -1,20 +1,24 @@
 """The Replica: one engine, in the placement group that Serve made for it."""
 
+import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
+import ray
 from ray import serve
 
 from nemoserve.config import Device, ModelArgs
 from nemoserve.engine.calls import Call, Frame, Stats
 from nemoserve.engine.options import EngineSpec
-from nemoserve.errors import EngineStartError
-from nemoserve_ray import ray_internals
+from nemoserve.errors import EngineStartError, ReplicaLostError
+from nemoserve_ray import engine_host, ray_internals
 from nemoserve_ray.cards import fault_key, start_key
 from nemoserve_ray.hosted_engine import HostedEngine, StartBackend
+
+_ASKING_RAY_S = 2
 
 logger = logging.getLogger("ray.serve")
 
@@ -36,6 +40,22 @@ class Replica:
             ray_internals.write_note(start_key(build), {"error": str(error), "time": time.time()})
             raise
         ray_internals.write_note(start_key(build), None)
+        self._own_node = ray.get_runtime_context().get_node_id()
+        self._other_nodes = engine_host.nodes_of_the_group() - {self._own_node}
+
+    async def check_health(self) -> None:
+        """Serve moves a replica only when its own node drains. Told that it is unhealthy, it does so for any other.
+
+        Either way its requests may finish, and a new replica starts on nodes that stay.
+        """
+        if not self._other_nodes:
+            return
+        try:
+            draining = await asyncio.wait_for(asyncio.to_thread(ray_internals.draining_nodes), _ASKING_RAY_S)
+        except (TimeoutError, ray.exceptions.RayError):
+            return  # The head may be away, which the engine outlives.
+        if self._other_nodes & draining and self._own_node not in draining:
+            raise ReplicaLostError("a node that holds some of its workers is draining")
 
     async def reconfigure(self, card: dict[str, Any]) -> None:
         """Serve wants this of a deployment that has a `user_config`. The card is there for the ingress to read."""

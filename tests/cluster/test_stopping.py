@@ -22,7 +22,12 @@ class Pod:
         (folder / "proc").mkdir()
         (folder / "proc/0").symlink_to("/proc/self")
         (folder / "bin").mkdir()
-        for name, script in (("ray", 'echo "$@" > drained'), ("sleep", "touch waited; /bin/sleep 0.05")):
+        stand_ins = {
+            "ray": 'echo "$@" >> drained',
+            "python3": "cat partners 2>/dev/null",
+            "sleep": "touch waited; /bin/sleep 0.05",
+        }
+        for name, script in stand_ins.items():
             (folder / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
             (folder / "bin" / name).chmod(0o755)
 
@@ -82,3 +87,10 @@ def test_a_pod_with_only_rays_own_processes_drains_and_stops_at_once(pod):
     wait_for(lambda: pod.has_waited or hook.poll() is not None)
     assert not pod.has_waited
     assert (pod.folder / "drained").read_text().startswith("drain-node ")
+
+
+def test_a_pod_drains_the_other_nodes_of_its_replica_before_its_own(pod):
+    (pod.folder / "partners").write_text("aa bb\n")
+    assert pod.stop().wait(60) == 0
+    calls = (pod.folder / "drained").read_text().splitlines()
+    assert [call.partition("--node-id ")[2] for call in calls] == ["aa", "bb", ""]

@@ -29,6 +29,8 @@ def run(arguments: Namespace) -> None:
     if arguments.json:
         print(json.dumps(status, indent=2))
         return
+    if status.get("stale"):
+        print(f"warning: Serve's controller does not answer, so this is as it was {status['age_s']:.0f} s ago.")
     print_table([("MODEL", "PHASE", "REPLICAS", "IN FLIGHT", "QUEUE", "LAST ERROR"), *rows])
     for name, model in status["models"].items():
         if model["resources"]:

@@ -278,7 +278,9 @@ spec:
                   command:
                   - /bin/sh
                   - -c
-                  - ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message 'the pod is stopping' --deadline-remaining-seconds
+                  - for node in $(timeout 60 python3 -m nemoserve_ray.kubernetes.draining); do ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION
+                    --reason-message 'the pod is stopping' --deadline-remaining-seconds 1200 --node-id "$node"; done; ray
+                    drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message 'the pod is stopping' --deadline-remaining-seconds
                     1200; while grep -qsE '^(ray::ServeReplica|[[:alnum:]_-]+::[[:alnum:]]*Worker)' /proc/[0-9]*/cmdline;
                     do sleep 2; done
           volumes:

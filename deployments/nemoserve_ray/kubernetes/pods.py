@@ -19,9 +19,13 @@ _JOB_GRACE_S = 60
 # A pod may hold only the later workers of a replica. Ray titles one `ray::RayWorkerProc`, and vLLM `VLLM::Worker_PP1`.
 _BUSY_TITLES = "^(ray::ServeReplica|[[:alnum:]_-]+::[[:alnum:]]*Worker)"
 # Replicas leave a draining node once their successors run and their streams have finished.
-_DRAIN = (
+_DRAIN_NODE = (
     "ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message 'the pod is stopping' "
-    "--deadline-remaining-seconds {seconds}; "
+    "--deadline-remaining-seconds {seconds}"
+)
+_DRAIN = (
+    "for node in $(timeout 60 python3 -m nemoserve_ray.kubernetes.draining); "
+    f'do {_DRAIN_NODE} --node-id "$node"; done; {_DRAIN_NODE}; '
     f"while grep -qsE '{_BUSY_TITLES}' /proc/[0-9]*/cmdline; do sleep 2; done"
 )
 
