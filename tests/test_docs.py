@@ -1,6 +1,6 @@
 """The README's and the manual's commands run, and their links lead somewhere.
 
-`make run`, the README's client and `nemoserve serve` need a running service, and are tested with the others that do.
+`make run`, the README's client, `nemoserve serve` and `selftest` start a service, and are tested with others that do.
 """
 
 import re
@@ -28,8 +28,8 @@ def blocks(page, language):
 
 def test_the_readmes_commands(clone):
     lines = [line for block in blocks("README.md", "sh") for line in block.splitlines()]
-    finite = [line for line in lines if not re.match(r"make (run|test) |\S+/nemoserve serve ", line)]
-    assert len(lines) - 3 == len(finite) > 3
+    finite = [line for line in lines if not re.match(r"make (run|test) |\S+/nemoserve (serve|selftest) ", line)]
+    assert len(lines) - 4 == len(finite) > 3
     for line in finite:
         subprocess.run(line, shell=True, cwd=clone, check=True)
     assert (clone / "my-model/config.json").exists()

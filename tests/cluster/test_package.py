@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_converts_with_no_extra_and_serves_with_one(tmp_path, source, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Else each of its processes compiles vLLM anew.
     url = build_wheel(tmp_path) if source == "wheel" else f"git+{ROOT.as_uri()}"
     command = install(tmp_path, url)
     assert not list(tmp_path.glob("env/lib/*/site-packages/vllm"))
