@@ -82,6 +82,17 @@ async def test_the_base_is_answered_while_adapters_fill_the_replica_and_the_queu
     assert served.queued_for_scaling == 0
 
 
+async def test_the_base_is_answered_in_a_burst_that_comes_just_as_the_adapters_are_known():
+    served = Service()
+    adapters = served.model.adapters
+    snapshot, adapters.snapshot = adapters.snapshot, None
+    served.model.tick()
+    adapters.snapshot = snapshot
+    await served.hold(8)
+    assert served.admitted == list("0123")
+    assert await asyncio.wait_for(served.ask("m"), 10) == 200
+
+
 async def test_the_places_for_the_base_are_bounded_too():
     served = Service()
     await served.hold(8)

@@ -198,6 +198,7 @@ class Model:
 
     @asynccontextmanager
     async def _place_for_adapter(self) -> AsyncIterator[None]:
+        self._adapter_turnstile.resize(self._places_for_adapters)  # Adapters may have come since the last tick.
         if not self._adapter_turnstile.try_to_enter():
             with self._counted_as_queued():
                 async with self.waiting_for_replica():
