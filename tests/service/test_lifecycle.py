@@ -318,7 +318,8 @@ def test_a_source_that_is_down_is_waited_for(cluster):
     cluster.deploy(builder=FAKE)
     credentials = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
     environment = credentials | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_MAX_ATTEMPTS": "1"}
-    args = {"checkpoint": "s3://models/atlas.nemo", "cache_dir": str(cluster.folder / "cache")}
+    bucket = "down-at-first"
+    args = {"checkpoint": f"s3://{bucket}/atlas.nemo", "cache_dir": str(cluster.folder / "cache")}
     remote = {
         "name": "remote",
         "import_path": FAKE,
@@ -331,8 +332,8 @@ def test_a_source_that_is_down_is_waited_for(cluster):
     server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
     server.start()
     store = s3fs.S3FileSystem(key="test", secret="test", endpoint_url=environment["AWS_ENDPOINT_URL"])
-    store.mkdir("models")
-    store.put(str(ATLAS.path), "models/atlas.nemo")
+    store.mkdir(bucket)
+    store.put(str(ATLAS.path), f"{bucket}/atlas.nemo")
     server.stop()
     server._server.server_close()
 
@@ -346,5 +347,6 @@ def test_a_source_that_is_down_is_waited_for(cluster):
     try:
         cluster.wait_for_phase("remote", "ready")
     finally:
+        store.rm(bucket, recursive=True)
         server.stop()
     assert answer(cluster, "remote") == counted(4)
