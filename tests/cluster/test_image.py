@@ -7,9 +7,8 @@ import subprocess
 import tomllib
 import venv
 import zipfile
-from pathlib import Path
+from importlib.metadata import distribution
 
-import pip
 import pytest
 import uv
 
@@ -47,8 +46,8 @@ class Base:
             write_wheel(folder / "wheels", *package)
         for name in IN_THE_BASE:
             shutil.unpack_archive(folder / f"wheels/{name}-py3-none-any.whl", self.packages, "zip")
-        for tool in (pip, uv):
-            (folder / "tools" / tool.__name__).symlink_to(Path(tool.__file__).parent)
+        for tool in ("pip", "uv"):  # Importing pip would switch off setuptools' distutils, which vLLM needs.
+            (folder / "tools" / tool).symlink_to(distribution(tool).locate_file(tool))
         (folder / "env/bin/uv").symlink_to(uv.find_uv_bin())
         shutil.copy(ROOT / "cluster/keep_base.py", folder / "src")
         (folder / "src/gpu.txt").write_text(PINS)
