@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRA)
 NEMO_CLIENTS := .venv/nemo-clients
 TOOLS := .venv/tools
-FETCH := $(BIN)/python -c 'import sys, nemoserve.checkpoint.locations as l; l.locate(sys.argv[1], accept_hugging_face=True)'
+FETCH := $(BIN)/python -c 'import sys, nemoserve.checkpoint.source as l; l.locate(sys.argv[1], accept_hugging_face=True)'
 # Ray and vLLM would listen on the machine's outer address, which only a cluster of several machines needs.
 LOOPBACK := $(if $(filter-out local,$(RAY_ADDRESS)),,RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo)
 

@@ -18,8 +18,8 @@ from benchmarks.load import session
 from benchmarks.peers import TINY, application, resident_mb, routed_by, serving
 from nemoserve import convert
 from nemoserve.engine.vector_math import settle_vector_math
-from tests.references import LORA, ZARR, edit_config, pack
-from tests.service.harness import titled
+from tests.support.ray_cluster import titled
+from tests.support.references import LORA, ZARR, edit_config, pack
 
 RANK, ALPHA, CLIENTS, TOKENS = 8, 16, 32, 64
 PROMPT = ZARR.expected["prompts"][0]["input_ids"]

@@ -21,8 +21,8 @@ import yaml
 
 from benchmarks.load import print_heading, print_row, spread
 from benchmarks.peers import application, engine_like_ours, words
-from tests.references import CHECKPOINTS
-from tests.service.harness import BIN
+from tests.support.ray_cluster import BIN
+from tests.support.references import CHECKPOINTS
 
 ARGS = {"dtype": "float32", "max_model_len": 256}
 CORES = len(os.sched_getaffinity(0))

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from benchmarks.load import closed_loop, print_heading, print_row, spread
 from benchmarks.peers import TINY, application, serving, vllms_own_server
-from tests.service.harness import titled
+from tests.support.ray_cluster import titled
 
 # Each phase ends when vLLM's log first says this.
 PHASES = {

@@ -15,7 +15,7 @@ import time
 from benchmarks.load import KEY, closed_loop, print_heading, print_row, spread
 from benchmarks.paced_engine import TOKENS_A_SECOND
 from benchmarks.peers import TINY, application, cpu_seconds, resident_mb, serving
-from tests.service.harness import titled, wait_for
+from tests.support.ray_cluster import titled, wait_for
 
 BODY = {"model": "m", "prompt": " word"}
 LONG, SHORT = 400, 1

@@ -5,8 +5,8 @@ import time
 
 import orjson
 
-from nemoserve.engine.exchange import current_generation
-from tests.fake_engine import FakeBackend
+from nemoserve.engine.requests.asgi_call import current_generation
+from tests.support.fake_engine import FakeBackend
 
 TOKENS_A_SECOND = 50  # Of each stream.
 _EVENT = (

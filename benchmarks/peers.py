@@ -14,11 +14,11 @@ import yaml
 from benchmarks.load import KEY
 from nemoserve.config import ModelArgs
 from nemoserve.engine.devices import resolve_device
+from nemoserve.engine.model_folder import prepare_folder
 from nemoserve.engine.options import engine_spec
-from nemoserve.engine.preparation import prepare_folder
-from nemoserve.engine.shapes import ModelShape
-from tests.references import ROOT, ZARR
-from tests.service.harness import BIN, Terminal, free_port
+from nemoserve.engine.sizing.model_shape import ModelShape
+from tests.support.ray_cluster import BIN, Terminal, free_port
+from tests.support.references import ROOT, ZARR
 
 TINY = {"checkpoint": str(ZARR.path), "dtype": "float32"}
 SMOL = {"checkpoint": "HuggingFaceTB/SmolLM2-135M-Instruct", "dtype": "float32", "max_model_len": 1024}

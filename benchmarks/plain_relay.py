@@ -7,7 +7,7 @@ from ray import serve
 from starlette.responses import StreamingResponse
 
 from benchmarks.peers import spec_like_ours
-from nemoserve.engine.exchange import Generation, current_generation
+from nemoserve.engine.requests.asgi_call import Generation, current_generation
 from nemoserve.engine.running import start_vllm
 
 

@@ -17,7 +17,7 @@ from ray.serve._private.request_router import PowerOfTwoChoicesRequestRouter
 from benchmarks.load import print_heading, print_row, session, spread, stream
 from benchmarks.peers import SMOL, application, routed_by, serving, spec_like_ours, words
 from nemoserve.config import ModelArgs
-from nemoserve.engine.shapes import ModelShape
+from nemoserve.engine.sizing.model_shape import ModelShape
 
 CLIENTS, ANSWER_TOKENS = 4, 2
 CONVERSATIONS, OPENING_WORDS, TURNS = 12, 480, 3

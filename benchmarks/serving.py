@@ -23,7 +23,7 @@ import psutil
 
 from benchmarks.load import KEY, closed_loop, p99, print_heading, print_row, spread
 from benchmarks.peers import SMOL, TINY, application, cpu_seconds, serving, spec_like_ours, vllms_own_server, words
-from tests.service.harness import wait_for
+from tests.support.ray_cluster import wait_for
 
 PEER, RELAY, OURS = "vLLM", "plain relay", "nemoserve"
 PROMPT_WORDS = 12

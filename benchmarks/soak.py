@@ -20,9 +20,9 @@ import tritonclient.grpc.aio as grpcclient
 
 from benchmarks.load import KEY, print_heading, print_row, session
 from benchmarks.peers import application, resident_mb, serving
-from tests.references import ATLAS, CHECKPOINTS, Reference, edit_adapter_weights, pack
-from tests.service.harness import titled
-from tests.triton_inputs import inputs_for, texts
+from tests.support.ray_cluster import titled
+from tests.support.references import ATLAS, CHECKPOINTS, Reference, edit_adapter_weights, pack
+from tests.support.triton_inputs import inputs_for, texts
 
 ADMIN_KEY = "soak-admin"
 CLIENTS, THINKING_S, SWAP_S = 8, 0.5, 5

@@ -5,6 +5,8 @@ from hypothesis import settings
 
 from nemoserve.engine.vector_math import settle_vector_math
 
+pytest_plugins = ["tests.support.stores"]
+
 # This process joins several clusters, and Ray settles once whether it sends a token.
 os.environ["RAY_AUTH_MODE"] = "disabled"
 

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from nemoserve.config import IngressArgs, Limits, ModelArgs
-from tests.references import ROOT
+from tests.support.references import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -4,16 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nemoserve.async_engine import AsyncEngine
     from nemoserve.conversion.output import convert
-    from nemoserve.exporter import vLLMExporter
+    from nemoserve.local.async_engine import AsyncEngine
+    from nemoserve.local.exporter import vLLMExporter
 
 __all__ = ["AsyncEngine", "convert", "vLLMExporter"]
 
 _HOMES = {
-    "AsyncEngine": "nemoserve.async_engine",
+    "AsyncEngine": "nemoserve.local.async_engine",
     "convert": "nemoserve.conversion.output",
-    "vLLMExporter": "nemoserve.exporter",
+    "vLLMExporter": "nemoserve.local.exporter",
 }
 
 

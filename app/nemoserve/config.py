@@ -71,7 +71,7 @@ class Section(BaseModel):
 
 
 class Autoscaling(Section):
-    """Ray's `autoscaling_config`. What is left out gets the default in `nemoserve_ray.autoscaling`, or else Ray's."""
+    """Ray's `autoscaling_config`. A key left out gets the default in `model/autoscaling.py`, or else Ray's."""
 
     min_replicas: Count = 1
     max_replicas: PositiveCount | None = None

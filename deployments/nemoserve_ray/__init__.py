@@ -19,7 +19,7 @@ def build_ingress(args: dict[str, Any]) -> "Application":
     try:
         require_pinned_versions()
     except ConfigError as error:
-        from nemoserve_ray.refusal import refuse_to_start
+        from nemoserve_ray.ingress.stand_in import refuse_to_start
 
         return refuse_to_start(str(error))
     from nemoserve_ray import applications

@@ -15,23 +15,23 @@ from nemoserve.config import Device, IngressArgs, ModelArgs, parse
 from nemoserve.engine.devices import resolve_device
 from nemoserve.engine.options import engine_spec, sequences_at_once
 from nemoserve.engine.running import start_vllm
-from nemoserve.engine.shapes import ModelShape
+from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.errors import NemoserveError
 from nemoserve.versions import require_pinned_versions
 from nemoserve_ray import ray_internals
-from nemoserve_ray.autoscaling import autoscaling_config, ingress_autoscaling
-from nemoserve_ray.cards import CONVERTER, INGRESS, REPLICA, ModelCard, preparation_key
-from nemoserve_ray.converter import Converter
 from nemoserve_ray.hardware import live_nodes
-from nemoserve_ray.hosted_engine import StartBackend
 from nemoserve_ray.ingress.access import has_api_keys, is_loopback, open_to_a_network
-from nemoserve_ray.ingress.cluster import host_of
 from nemoserve_ray.ingress.deployment import Ingress
-from nemoserve_ray.placement import ON_THE_HEAD, plan_placement
-from nemoserve_ray.preparation import prepare_model
-from nemoserve_ray.refusal import refuse_to_start
-from nemoserve_ray.replica import Replica
-from nemoserve_ray.routing import AffinityRouter
+from nemoserve_ray.ingress.models.serve_status import host_of
+from nemoserve_ray.ingress.routing.router import AffinityRouter
+from nemoserve_ray.ingress.stand_in import refuse_to_start
+from nemoserve_ray.model.autoscaling import autoscaling_config, ingress_autoscaling
+from nemoserve_ray.model.converter import Converter
+from nemoserve_ray.model.deployment_info import CONVERTER, INGRESS, REPLICA, DeploymentInfo, preparation_key
+from nemoserve_ray.model.initial_conversion import prepare_model
+from nemoserve_ray.model.placement import ON_THE_HEAD, plan_placement
+from nemoserve_ray.model.replica import Replica
+from nemoserve_ray.model.supervised_engine import StartBackend
 
 _INGRESS_DRAIN_S = 600
 _INGRESS_REQUESTS = 100_000  # Each model bounds its own queue.
@@ -96,7 +96,7 @@ def _bind(
     capacity = sequences_at_once(args, device)
     slots = spec.options["max_loras"] if args.has_adapters else 0
     may_lack_slots = args.has_adapters and (args.adapter_dir is not None or len(args.adapters) >= slots)
-    card = ModelCard(
+    card = DeploymentInfo(
         build=uuid.uuid4().hex,
         max_model_len=shape.served_length(args) or None,
         min_replicas=args.autoscaling.min_replicas,

@@ -10,7 +10,7 @@ from nemoserve.config import Device
 from nemoserve_ray import ray_internals
 from nemoserve_ray.cluster_probe import ask_for_nodes
 from nemoserve_ray.cluster_probe import live_nodes as live_nodes
-from nemoserve_ray.placement import Resources
+from nemoserve_ray.model.placement import Resources
 
 # By Ray's names, in GiB. Where one name covers several sizes it is the largest, so that no sound config is refused.
 _GPU_MEMORY_GIB = {

@@ -13,7 +13,7 @@ from ray.serve.schema import ServeDeploySchema
 from nemoserve.config import ADMIN_KEYS, API_KEYS, IngressArgs, ModelArgs, parse, section_of, unknown_key
 from nemoserve.config_hints import COMMON_ENGINE_OPTIONS, our_name_for
 from nemoserve.errors import ConfigError, did_you_mean
-from nemoserve_ray.cards import builder_name
+from nemoserve_ray.model.deployment_info import builder_name
 from nemoserve_ray.serve_switches import LOCAL_SERVE_SWITCHES
 
 _BUILDERS = ("nemoserve_ray:build_ingress", "nemoserve_ray:build_model")

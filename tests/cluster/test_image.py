@@ -12,7 +12,7 @@ from importlib.metadata import distribution
 import pytest
 import uv
 
-from tests.references import ROOT
+from tests.support.references import ROOT
 
 DOCKERFILE = (ROOT / "cluster/Dockerfile").read_text()
 OFFERED = [

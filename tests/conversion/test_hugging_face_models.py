@@ -5,14 +5,14 @@ import json
 import pytest
 
 from nemoserve import convert
-from nemoserve.checkpoint.locations import locate, stamps
+from nemoserve.checkpoint.source import locate, stamps
 from nemoserve.config import ModelArgs
 from nemoserve.conversion.cache import Cache
 from nemoserve.conversion.manifest import digest_of
-from nemoserve.conversion.planning import Options
-from nemoserve.engine.preparation import prepare_folder
+from nemoserve.conversion.model_plan import ConversionOptions
+from nemoserve.engine.model_folder import prepare_folder
 from nemoserve.errors import ConfigError
-from tests.references import LORA, ZARR
+from tests.support.references import LORA, ZARR
 
 MODEL = {"config.json": b"{}", "model.safetensors": b"weights"}
 POOLING = {"1_Pooling/config.json": b'{"pooling_mode_mean_tokens": true}'}
@@ -35,7 +35,7 @@ def files_in(folder):
 def mirror_of_the_first_release(root):
     """It held the top level only."""
     files = locate("s3://models/hf", accept_hugging_face=True).content
-    key = digest_of([1, [stamps(files), [], []], Options().record()])
+    key = digest_of([1, [stamps(files), [], []], ConversionOptions().record()])
     (folder := root / "v1/models" / f"{key}-0").mkdir(parents=True)
     for name, content in MODEL.items():
         (folder / name).write_bytes(content)
@@ -49,13 +49,16 @@ def test_a_mirror_has_the_pooling_even_where_an_earlier_one_lacks_it(storage, s3
     upload(s3, MODEL | POOLING | {"onnx/model.onnx": b"of no use"})
     mirror_of_the_first_release(tmp_path)
     for _ in range(2):
-        assert files_in(Cache(tmp_path).prepare("s3://models/hf", Options(), storage=storage).folder) == MODEL | POOLING
+        assert (
+            files_in(Cache(tmp_path).prepare("s3://models/hf", ConversionOptions(), storage=storage).folder)
+            == MODEL | POOLING
+        )
 
 
 def test_an_earlier_mirror_that_lacks_nothing_is_used(s3, tmp_path):
     upload(s3, MODEL)
     earlier = mirror_of_the_first_release(tmp_path)
-    assert Cache(tmp_path).prepare("s3://models/hf", Options()).folder == earlier
+    assert Cache(tmp_path).prepare("s3://models/hf", ConversionOptions()).folder == earlier
 
 
 def test_a_model_in_a_bucket_cannot_be_left_there(s3):

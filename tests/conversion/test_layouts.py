@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.megatron_writer import write_per_rank, write_torch_dist, write_zarr
 from nemoserve import convert
 from nemoserve.errors import CheckpointError, UnsupportedError
-from tests.references import CHECKPOINTS, edit_config, logits
+from tests.support.references import CHECKPOINTS, edit_config, logits
 
 VOCABULARY, LAYERS = 512, 4
 INPUT_IDS = torch.arange(3, 403, 10)[None]

@@ -7,8 +7,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from nemoserve import convert
-from nemoserve.conversion import families, shards
-from tests.references import ATLAS, CHECKPOINTS, TRAINED, ZARR, Reference, contents
+from nemoserve.conversion import shards
+from nemoserve.families import registry
+from tests.support.references import ATLAS, CHECKPOINTS, TRAINED, ZARR, Reference, contents
 
 ALL = [Reference(folder.name) for folder in sorted(CHECKPOINTS.iterdir()) if folder.is_dir()]
 GENERATIVE = [each for each in ALL if not {"task", "base", "note"} & each.expected.keys()]
@@ -17,7 +18,7 @@ TRAINED_WITHOUT_BOS = ("atlas", "nemo2-nemotron")
 
 def test_no_reference_is_passed_over():
     assert len(GENERATIVE) == 20
-    assert {each.expected["family"] for each in GENERATIVE} == families.FAMILIES.keys()
+    assert {each.expected["family"] for each in GENERATIVE} == registry.FAMILIES.keys()
 
 
 @pytest.mark.parametrize("reference", GENERATIVE, ids=lambda reference: reference.name)

@@ -17,7 +17,7 @@ import yaml
 from benchmarks.megatron_writer import write_torch_dist
 from nemoserve import convert
 from nemoserve.errors import CheckpointError, NemoserveError, OutputError
-from tests.references import BRIDGE, TRAINED, ZARR, Reference, contents, edit_config, pack, run_cli
+from tests.support.references import BRIDGE, TRAINED, ZARR, Reference, contents, edit_config, pack, run_cli
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:" + "0" * 64 + "\nsize 890880\n"
 FC1 = "model_weights/model.decoder.layers.mlp.linear_fc1.weight"
@@ -228,7 +228,9 @@ def test_fp8_weights_in_a_per_rank_file(source, refused):
 
 def test_a_full_disk_is_noticed_before_any_weight_is_read(refused, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(1000))
-    monkeypatch.setattr("nemoserve.checkpoint.weights.tensors.Tensor.read", lambda self: pytest.fail("read a weight"))
+    monkeypatch.setattr(
+        "nemoserve.checkpoint.weights.tensors.LazyTensor.read", lambda self: pytest.fail("read a weight")
+    )
     refused(ZARR.path, "disk space", "1,000 are free")
 
 

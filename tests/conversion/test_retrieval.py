@@ -5,8 +5,8 @@ from transformers import AutoTokenizer
 
 from nemoserve import convert
 from nemoserve.errors import UnsupportedError
-from tests.references import Reference, run_cli
-from tests.retrieval import EMBEDDER, IDS, RERANKER, SCORES, TEXTS, VECTORS, assert_near, embedded, scored
+from tests.support.references import Reference, run_cli
+from tests.support.retrieval import EMBEDDER, IDS, RERANKER, SCORES, TEXTS, VECTORS, assert_near, embedded, scored
 
 
 def test_the_embedder_gives_its_reference_and_would_not_as_a_causal_model(tmp_path, capsys):

@@ -13,9 +13,9 @@ from blake3 import blake3
 from nemoserve.batch.formats import InputJudge, refusal
 from nemoserve.batch.index import Index
 from nemoserve.batch.lines import Line, position_of, read_lines
-from nemoserve.checkpoint.addresses import is_address
 from nemoserve.conversion.writing import durable_file, writing_to
 from nemoserve.errors import ConfigError, OutputError
+from nemoserve.storage.addresses import is_address
 
 FORMAT_VERSION = 1
 _START_OVER = "Choose another output, or add --restart to discard this one."

@@ -8,8 +8,8 @@ from typing import IO, Any, NamedTuple
 
 import orjson
 
-from nemoserve.engine.calls import INFERENCE_PATHS
 from nemoserve.errors import did_you_mean
+from nemoserve.protocol.calls import INFERENCE_PATHS
 
 MAX_LINE_BYTES = 64 * 2**20
 _ID = re.compile(rb'\{"id":"batch_req_(\d{1,18})",')

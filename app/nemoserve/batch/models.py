@@ -4,15 +4,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from nemoserve.adapters.sources import NOT_THE_ADAPTERS_FAULT
 from nemoserve.config import ModelArgs
-from nemoserve.conversion.adapters.sources import NOT_THE_ADAPTERS_FAULT
 from nemoserve.conversion.manifest import digest_of, read_manifest
-from nemoserve.engine.calls import AdapterRef
 from nemoserve.engine.devices import resolve_device
+from nemoserve.engine.model_folder import AdapterConverter, prepare_folder
 from nemoserve.engine.options import lora_options
-from nemoserve.engine.preparation import AdapterConverter, prepare_folder
-from nemoserve.engine.shapes import ModelShape
+from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.errors import NemoserveError
+from nemoserve.protocol.calls import AdapterRef
 
 # These change how a batch runs, and not what it answers. People adjust them after a run has failed.
 _TUNING = frozenset(

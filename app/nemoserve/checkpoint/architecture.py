@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemoserve.checkpoint.retrieval import EMBEDDER_CLASS, RERANKER_CLASS, Retrieval, read_retrieval
-from nemoserve.checkpoint.settings import Settings, count, flag, number, text
+from nemoserve.checkpoint.training_config import TrainingConfig, count, flag, number, text
 from nemoserve.checkpoint.weights.inventory import pre_mcore_error
 from nemoserve.errors import CheckpointError, UnsupportedError
 
@@ -88,7 +88,7 @@ class Architecture:
     retrieval: Retrieval | None = None  # None for a generator.
 
 
-def refuse_other_models(settings: Settings) -> None:
+def refuse_other_models(settings: TrainingConfig) -> None:
     """Name what a checkpoint is before its settings are found wanting one by one."""
     model_class = settings.model_class
     if re.search(r"\.(asr|tts|audio|speechlm\d?)\.", model_class) or settings.peek("preprocessor")[1]:
@@ -111,7 +111,7 @@ def refuse_other_models(settings: Settings) -> None:
             raise pre_mcore_error()
 
 
-def read_architecture(settings: Settings) -> Architecture:
+def read_architecture(settings: TrainingConfig) -> Architecture:
     nemo1 = settings.dialect == "NeMo 1"
     _refuse_inexpressible(settings, _INEXPRESSIBLE)
     if (positions := settings.get(text, "position_embedding_type", default="learned_absolute")) != "rope":
@@ -158,7 +158,7 @@ def read_architecture(settings: Settings) -> Architecture:
     )
 
 
-def _refuse_inexpressible(settings: Settings, harmless: dict[str, tuple[Any, ...]]) -> None:
+def _refuse_inexpressible(settings: TrainingConfig, harmless: dict[str, tuple[Any, ...]]) -> None:
     for name, values in harmless.items():
         value = settings.peek(name)[1]
         if value is not None and value not in values:
@@ -172,14 +172,14 @@ def _inexpressible(name: str, value: Any) -> UnsupportedError:
     )
 
 
-def _context_length(settings: Settings) -> int:
+def _context_length(settings: TrainingConfig) -> int:
     names = ("seq_length", "max_position_embeddings", "encoder_seq_length")
     # Where a config has several, the smaller is only the length of the training samples.
     lengths = {name: value for name in names if type(value := settings.peek(name)[1]) is int}
     return settings.require(count, *sorted(names, key=lambda name: -lengths.get(name, 0)))
 
 
-def _activation(settings: Settings) -> tuple[str, bool]:
+def _activation(settings: TrainingConfig) -> tuple[str, bool]:
     nemo1 = settings.dialect == "NeMo 1"
     key = "activation" if nemo1 else "activation_func"
     recorded = settings.get(text, key, default="gelu")
@@ -197,7 +197,7 @@ def _activation(settings: Settings) -> tuple[str, bool]:
     return activation, gated
 
 
-def _rope_scaling(settings: Settings) -> dict[str, Any] | None:
+def _rope_scaling(settings: TrainingConfig) -> dict[str, Any] | None:
     factor_names = ("scale_factor", "rope_scaling_factor")
     # NeMo 2 writes these keys only for the classes that apply them; the other dialects have a switch.
     applied_by_class = settings.dialect != "NeMo 1" and settings.peek("scale_factor")[1] is not None
@@ -218,7 +218,7 @@ def _rope_scaling(settings: Settings) -> dict[str, Any] | None:
     }
 
 
-def _window(settings: Settings) -> int | None:
+def _window(settings: TrainingConfig) -> int | None:
     def behind_and_ahead(value: Any) -> list[int]:
         if isinstance(value, dict) and "DEFAULT_FACTORY" in text(value) and "Mistral" in settings.model_class:
             return [4096, 0]  # NeMo 2.0 wrote a marker in place of the class's default.
@@ -232,7 +232,7 @@ def _window(settings: Settings) -> int | None:
     return None if behind < 0 else behind + 1
 
 
-def _experts(settings: Settings) -> tuple[int, int]:
+def _experts(settings: TrainingConfig) -> tuple[int, int]:
     if not settings.peek("num_moe_experts")[1]:
         return 0, 0
     _refuse_inexpressible(settings, _INEXPRESSIBLE_WITH_EXPERTS)

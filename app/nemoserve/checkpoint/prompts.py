@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from nemoserve.checkpoint.settings import Settings, flag, text, texts
+from nemoserve.checkpoint.training_config import TrainingConfig, flag, text, texts
 from nemoserve.errors import UnsupportedError
 
 _CHAT_MARKERS = {
@@ -55,7 +55,7 @@ class PromptFormat:
         )
 
 
-def read_prompt_format(settings: Settings, *, spell_bos: bool = True) -> PromptFormat:
+def read_prompt_format(settings: TrainingConfig, *, spell_bos: bool = True) -> PromptFormat:
     if settings.get(flag, "data.chat", default=None):
         markers = {
             name: settings.get(text, f"data.chat_prompt_tokens.{name}", default=default)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from nemoserve.checkpoint.settings import Settings, flag, number, text
+from nemoserve.checkpoint.training_config import TrainingConfig, flag, number, text
 from nemoserve.errors import UnsupportedError
 
 EMBEDDER_CLASS, RERANKER_CLASS = ".LlamaEmbeddingModel", ".ReRankerModel"
@@ -20,7 +20,7 @@ class Retrieval:
     add_eos: bool
 
 
-def read_retrieval(settings: Settings) -> Retrieval | None:
+def read_retrieval(settings: TrainingConfig) -> Retrieval | None:
     if not settings.model_class.endswith((EMBEDDER_CLASS, RERANKER_CLASS)):
         return None
     add_eos = settings.get(flag, "add_eos", default=False)

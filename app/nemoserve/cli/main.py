@@ -15,7 +15,7 @@ from nemoserve.versions import installed_versions, require_pinned_versions
 
 _CHECKPOINT_HELP = "a .nemo file, a NeMo 2 or Megatron-Bridge folder, a Hub id, or an hf:// or s3:// address"
 # Another release of Ray or vLLM could break these modules as they are imported.
-_NEED_PINNED_VERSIONS = ("checking", "serving", "deploying", "batching")
+_NEED_PINNED_VERSIONS = ("check", "serve", "deploy_triton", "batch")
 _OUTPUTS = (1, 2)
 
 
@@ -73,15 +73,15 @@ def build_parser() -> argparse.ArgumentParser:
         subparser.set_defaults(handler=handler)
         return subparser
 
-    inspect = command("inspect", "inspection:run", "say what a checkpoint is and whether it converts")
+    inspect = command("inspect", "inspect:run", "say what a checkpoint is and whether it converts")
     _add_checkpoint(inspect)
     inspect.add_argument("--json", action="store_true", help="print JSON")
 
-    convert = command("convert", "converting:run_convert", "write a folder that transformers and vLLM load")
+    convert = command("convert", "convert:run_convert", "write a folder that transformers and vLLM load")
     _add_checkpoint(convert)
     convert.add_argument("out", metavar="OUT", help="a new or empty folder, or an earlier conversion to replace")
 
-    verify = command("verify", "converting:run_verify", "check that a converted folder is the checkpoint's model")
+    verify = command("verify", "convert:run_verify", "check that a converted folder is the checkpoint's model")
     _add_checkpoint(verify)
     verify.add_argument("out", metavar="OUT", help="the converted folder")
 
@@ -90,12 +90,12 @@ def build_parser() -> argparse.ArgumentParser:
     for subparser in (convert, verify):
         subparser.add_argument("--merge", metavar="ADAPTER", help="a LoRA adapter to fold into the model")
 
-    cache = command("cache", "caching:run", "list or prune the conversion cache")
+    cache = command("cache", "cache:run", "list or prune the conversion cache")
     cache.add_argument("action", nargs="?", choices=("list", "prune"), default="list")
     cache.add_argument("--cache-dir", help="default: $NEMOSERVE_CACHE_DIR, else ~/.cache/nemoserve")
     cache.add_argument("--older-than", type=float, default=0, metavar="DAYS", help="prune only what was unused so long")
 
-    check = command("check", "checking:run", "find the mistakes in a serve config before anything starts")
+    check = command("check", "check:run", "find the mistakes in a serve config before anything starts")
     check.add_argument("config", nargs="?", default="serve_config.yaml", metavar="CONFIG")
     check.add_argument("--address", help="a Ray cluster to compare with (default: $RAY_ADDRESS, else this machine)")
     check.add_argument(
@@ -107,7 +107,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="what `device: auto` becomes (default: cuda with --for-cluster, else that of the installed vLLM)",
     )
 
-    serve = command("serve", "serving:run", "serve one model with no YAML, or check and serve a config")
+    serve = command("serve", "serve:run", "serve one model with no YAML, or check and serve a config")
     _add_checkpoint(serve, f"{_CHECKPOINT_HELP}; or a serve config, which takes no flags")
     serve.add_argument("--name", help="what clients send as `model` (default: from the checkpoint's name)")
     serve.add_argument(
@@ -122,15 +122,17 @@ def build_parser() -> argparse.ArgumentParser:
     for option in ("tensor-parallel-size", "pipeline-parallel-size", "max-model-len", "cpus-per-worker"):
         serve.add_argument(f"--{option}", type=int, metavar="N")
 
-    batch = command("batch", "batching:run", "answer a file of requests in OpenAI's batch format")
+    batch = command("batch", "batch:run", "answer a file of requests in OpenAI's batch format")
     batch.add_argument("input", metavar="INPUT", help="JSON lines, each with a custom_id, a url and a body")
     batch.add_argument("output", metavar="OUTPUT", help="gets a record for each line; an unfinished one is continued")
     batch.add_argument("--config", default="serve_config.yaml", help="names the models (default: %(default)s)")
     batch.add_argument("--address", help="a Ray cluster to run on (default: $RAY_ADDRESS, else a local one)")
     batch.add_argument("--restart", action="store_true", help="discard what OUTPUT holds")
 
-    add_manifest_flags(command("manifest", "manifesting:run", "print a RayService, or a RayJob, for KubeRay"))
-    _add_nemo_flags(command("deploy-triton", "deploying:run", "serve one model, with deploy_vllm_triton.py's flags"))
+    add_manifest_flags(command("manifest", "manifest:run", "print a RayService, or a RayJob, for KubeRay"))
+    _add_nemo_flags(
+        command("deploy-triton", "deploy_triton:run", "serve one model, with deploy_vllm_triton.py's flags")
+    )
 
     selftest = command("selftest", "selftest:run", "prove that serving works on this hardware")
     selftest.add_argument("--tensor-parallel-size", type=int, default=1, metavar="N")
@@ -138,7 +140,7 @@ def build_parser() -> argparse.ArgumentParser:
     selftest.add_argument("--address", help="a Ray cluster to test on (default: $RAY_ADDRESS, else a local one)")
     selftest.add_argument("--json", action="store_true", help="print JSON")
 
-    status = command("status", "reporting:run", "show the models of a running service")
+    status = command("status", "status:run", "show the models of a running service")
     status.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
     status.add_argument("--json", action="store_true", help="print JSON")
     return parser

@@ -22,15 +22,15 @@ from typing import IO
 
 from blake3 import blake3
 
-from nemoserve.checkpoint.blobs import Blob, Tree
-from nemoserve.checkpoint.locations import MODULE_FILE, Located, locate, stamps
+from nemoserve.checkpoint.source import MODULE_FILE, CheckpointSource, locate, stamps
 from nemoserve.config import WeightStorage
-from nemoserve.conversion.direct import write_without_weights
+from nemoserve.conversion.in_memory import write_without_weights
 from nemoserve.conversion.manifest import build_manifest, digest_of, may_be_garbled
-from nemoserve.conversion.planning import Options, Plan, make_plan, require_options_suit_hugging_face
+from nemoserve.conversion.model_plan import ConversionOptions, ModelPlan, plan_model, require_options_suit_hugging_face
 from nemoserve.conversion.streaming import stream_weights
-from nemoserve.conversion.writing import Progress, durable_file, require_space, write_product, writing_to
+from nemoserve.conversion.writing import Progress, durable_file, require_space, write_plan, writing_to
 from nemoserve.errors import NoSpaceError
+from nemoserve.storage.blobs import Blob, Tree
 
 LAYOUT = "v1"
 # Raise it when a correction changes what the same source converts to, so that sources are looked at afresh.
@@ -40,13 +40,13 @@ _COPY_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedModel:
     folder: Path
     converted: bool  # False for a hit, and for a model that needs no conversion.
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     folder: Path
     size: int
     last_used: float
@@ -62,14 +62,18 @@ class Cache:
         )
 
     def prepare(
-        self, checkpoint: str, options: Options, progress: Progress | None = None, storage: WeightStorage = "cache"
-    ) -> Prepared:
+        self,
+        checkpoint: str,
+        options: ConversionOptions,
+        progress: Progress | None = None,
+        storage: WeightStorage = "cache",
+    ) -> PreparedModel:
         """A folder that vLLM loads: the checkpoint's own if it is one already, else its conversion."""
         located = locate(checkpoint, accept_hugging_face=True)
         if located.hugging_face:
             require_options_suit_hugging_face(located, options, storage)
             if "://" not in located.name:
-                return Prepared(Path(located.name), converted=False)
+                return PreparedModel(Path(located.name), converted=False)
         source = self._sources / _source_key(located, options, storage)
         with writing_to(self._root):
             for folder in (self._models, self._sources, self._staging, self._locks):
@@ -79,11 +83,11 @@ class Cache:
                 if remembered and not located.hugging_face and may_be_garbled(self._models / remembered):
                     remembered = None
                 if remembered and storage != "file" and self._touch(self._models / remembered):
-                    return Prepared(self._models / remembered, converted=False)
+                    return PreparedModel(self._models / remembered, converted=False)
                 if located.hugging_face:
                     prepared = self._mirror(located, source.name)
                 elif storage == "memory":
-                    plan = make_plan(located, options, scratch=self._staging)
+                    plan = plan_model(located, options, scratch=self._staging)
                     prepared = self._publish(
                         source.name, located, partial(write_without_weights, plan, checkpoint, located)
                     )
@@ -99,8 +103,10 @@ class Cache:
                 source.with_suffix(".new").rename(source)
                 return prepared
 
-    def _convert(self, located: Located, options: Options, progress: Progress | None, reuse: bool) -> Prepared:
-        plan = make_plan(located, options, scratch=self._staging)
+    def _convert(
+        self, located: CheckpointSource, options: ConversionOptions, progress: Progress | None, reuse: bool
+    ) -> PreparedModel:
+        plan = plan_model(located, options, scratch=self._staging)
         manifest = build_manifest(plan, {})
         plan_key = digest_of([manifest[section] for section in ("options", "tensors", "files")])
         with self._locked(plan_key):
@@ -109,19 +115,19 @@ class Cache:
                 folder = self._models / f"{plan_key}-{digest_of(_tensor_digests(plan))}"
                 located.refuse_if_changed()
                 if self._touch(folder):
-                    return Prepared(folder, converted=False)
+                    return PreparedModel(folder, converted=False)
 
             def write(staging: Path) -> str:
-                tensors = write_product(plan, staging, progress)["tensors"]
+                tensors = write_plan(plan, staging, progress)["tensors"]
                 return digest_of({name: tensor["blake3"] for name, tensor in tensors.items()})
 
             return self._publish(plan_key, located, write)
 
-    def _mirror(self, located: Located, key: str) -> Prepared:
+    def _mirror(self, located: CheckpointSource, key: str) -> PreparedModel:
         """Copy a Hugging Face model out of an object store. The caller holds the lock of `key`."""
         return self._publish(key, located, partial(_copy, _mirrored_files(located)))
 
-    def _publish(self, key: str, located: Located, write: Callable[[Path], str]) -> Prepared:
+    def _publish(self, key: str, located: CheckpointSource, write: Callable[[Path], str]) -> PreparedModel:
         staging = self._staging / key
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
@@ -137,7 +143,7 @@ class Cache:
                     file.rename(place)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-        return Prepared(folder, converted=True)
+        return PreparedModel(folder, converted=True)
 
     def _touch(self, folder: Path) -> bool:
         try:
@@ -174,17 +180,19 @@ class Cache:
             (self._locks / f"{folder.name}.reserved").unlink(missing_ok=True)
         return lease
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CacheEntry]:
         records = [_read_source(path) for path in self._sources.glob("*")]
         entries = []
         for folder in sorted([*self._models.glob("*"), *self._adapters.glob("*")]):
             with self._locked(folder.name, wait=False) as free:
                 sources = sorted({record["checkpoint"] for record in records if record.get("model") == folder.name})
                 size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-                entries.append(Entry(folder, size, folder.stat().st_mtime, not free or self._reserved(folder), sources))
+                entries.append(
+                    CacheEntry(folder, size, folder.stat().st_mtime, not free or self._reserved(folder), sources)
+                )
         return entries
 
-    def prune(self, unused_for_s: float = 0) -> list[Entry]:
+    def prune(self, unused_for_s: float = 0) -> list[CacheEntry]:
         """Remove the models that nothing serves and the remains of killed conversions. Returns the models removed."""
         removed = []
         with writing_to(self._root):
@@ -220,7 +228,7 @@ class Cache:
             yield held
 
 
-def _source_key(located: Located, options: Options, storage: WeightStorage) -> str:
+def _source_key(located: CheckpointSource, options: ConversionOptions, storage: WeightStorage) -> str:
     files = [stamps(files) for files in (located.content, located.beside, options.tokenizer or {})]
     facts = [CONVERTER_REVISION, files, options.record()]
     if storage == "memory":
@@ -231,7 +239,7 @@ def _source_key(located: Located, options: Options, storage: WeightStorage) -> s
     return digest_of(facts)
 
 
-def _mirrored_files(located: Located) -> Tree:
+def _mirrored_files(located: CheckpointSource) -> Tree:
     assert not isinstance(located.content, Blob)
     return {name: blob for name, blob in located.content.items() if "/" not in name or MODULE_FILE.fullmatch(name)}
 
@@ -244,7 +252,7 @@ def _read_source(path: Path) -> dict[str, str]:
         return {}
 
 
-def _tensor_digests(plan: Plan) -> dict[str, str]:
+def _tensor_digests(plan: ModelPlan) -> dict[str, str]:
     digests = {target.name: blake3() for target in plan.weights.targets}
     with closing(stream_weights(plan)) as slices:
         for target, data in slices:

@@ -6,9 +6,9 @@ from typing import Any
 
 from blake3 import blake3
 
-from nemoserve.checkpoint.blobs import local_blob
-from nemoserve.conversion.product import Product
+from nemoserve.conversion.plan import ConversionPlan
 from nemoserve.errors import OutputError
+from nemoserve.storage.blobs import local_blob
 
 MANIFEST_FILE = "nemoserve.json"
 FORMAT_VERSION = 1
@@ -19,7 +19,7 @@ def digest_of(value: Any) -> str:
     return blake3(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest(16)
 
 
-def build_manifest(plan: Product, tensor_digests: dict[str, str]) -> dict[str, Any]:
+def build_manifest(plan: ConversionPlan, tensor_digests: dict[str, str]) -> dict[str, Any]:
     """It holds no path of this machine and no time, so that the same input gives the same bytes."""
     fates: dict[str, Any] = {key: {"dropped": why} for key, why in plan.weights.dropped.items()}
     fates |= {key: {"mapped": names} for key, names in plan.weights.claims.items()}
@@ -31,7 +31,7 @@ def build_manifest(plan: Product, tensor_digests: dict[str, str]) -> dict[str, A
             target.name: {"dtype": target.dtype, "shape": list(target.shape), "blake3": tensor_digests.get(target.name)}
             for target in plan.weights.targets
         },
-        "files": {name: {"blake3": blake3(content).hexdigest()} for name, content in plan.documents.items()},
+        "files": {name: {"blake3": blake3(content).hexdigest()} for name, content in plan.hf_files.items()},
     }
 
 

@@ -7,31 +7,31 @@ from typing import NamedTuple
 
 from nemoserve.checkpoint.architecture import Architecture
 from nemoserve.checkpoint.weights.inventory import Inventory
-from nemoserve.checkpoint.weights.tensors import ITEM_SIZES, Shape, Tensor
-from nemoserve.conversion.families import Family
-from nemoserve.conversion.rules import Module
+from nemoserve.checkpoint.weights.tensors import ITEM_SIZES, LazyTensor, Shape
 from nemoserve.errors import CheckpointError, UnsupportedError
+from nemoserve.families.registry import Family
+from nemoserve.families.rules import Module
 
 _EMBEDDING, _OUTPUT, _SCORE = "embedding.word_embeddings.weight", "output_layer.weight", "score.weight"
 
 
-class Update(NamedTuple):
+class LoraUpdate(NamedTuple):
     """`scale * b @ a`."""
 
-    a: Tensor
-    b: Tensor
+    a: LazyTensor
+    b: LazyTensor
     scale: float
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetTensor:
     """A tensor of the output: the source's elements, plus `shift` and `update`, over `divisor`, as `dtype`."""
 
     name: str
-    source: Tensor
+    source: LazyTensor
     dtype: str
     shift: float = 0.0
-    update: Update | None = None
+    update: LoraUpdate | None = None
     divisor: float = 1.0
 
     @property
@@ -45,10 +45,12 @@ class Target:
 
 @dataclass
 class MappedWeights:
-    targets: list[Target] = field(default_factory=list)
+    targets: list[TargetTensor] = field(default_factory=list)
     dropped: dict[str, str] = field(default_factory=dict)
     claims: dict[str, list[str]] = field(default_factory=dict)  # Source key -> what it went into.
-    must_be_equal: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # A dropped copy, and its original.
+    must_be_equal: list[tuple[LazyTensor, LazyTensor]] = field(
+        default_factory=list
+    )  # A dropped copy, and its original.
 
 
 def embedding_rows(inventory: Inventory) -> int:
@@ -61,12 +63,12 @@ def map_weights(
     unclaimed = dict(inventory.tensors)
     mapped = MappedWeights(dropped=dict(inventory.dropped))
 
-    def vocabulary_matrix(name: str) -> Tensor:
+    def vocabulary_matrix(name: str) -> LazyTensor:
         # Padding rows are not zero, so they could be sampled.
         return _take(unclaimed, name, (embedding_rows(inventory), model.hidden_size)).rows(0, vocabulary)
 
     embedding = vocabulary_matrix(_EMBEDDING)
-    mapped.targets.append(Target("model.embed_tokens.weight", embedding, dtype or embedding.dtype))
+    mapped.targets.append(TargetTensor("model.embed_tokens.weight", embedding, dtype or embedding.dtype))
     for module, place in _placed_modules(family, model):
         for part in ("weight", "bias") if module.has_bias(model) else ("weight",):
             shape = module.shape(model) if part == "weight" else module.shape(model)[:1]
@@ -75,17 +77,17 @@ def map_weights(
             for name, piece in zip(module.targets, module.split(tensor, model), strict=True):
                 # A shifted gain is seldom exact in 16 bits.
                 written = "float32" if shift else dtype or tensor.dtype
-                mapped.targets.append(Target(f"{name.format(**place)}.{part}", piece, written, shift))
+                mapped.targets.append(TargetTensor(f"{name.format(**place)}.{part}", piece, written, shift))
     if model.retrieval:
         if _OUTPUT in unclaimed:
             mapped.dropped[unclaimed.pop(_OUTPUT).key] = "an output layer, which a retrieval model does not use"
         if model.retrieval.task == "rerank":
             # vLLM has no setting for the temperature that a model's own folder could hold, so it goes into the head.
             head = _take(unclaimed, _SCORE, (1, model.hidden_size))
-            mapped.targets.append(Target(_SCORE, head, "float32", divisor=model.retrieval.temperature))
+            mapped.targets.append(TargetTensor(_SCORE, head, "float32", divisor=model.retrieval.temperature))
     elif not model.tied:
         output = vocabulary_matrix(_OUTPUT)
-        mapped.targets.append(Target("lm_head.weight", output, dtype or output.dtype))
+        mapped.targets.append(TargetTensor("lm_head.weight", output, dtype or output.dtype))
     elif _OUTPUT in unclaimed:
         output = vocabulary_matrix(_OUTPUT)
         mapped.must_be_equal.append((output, embedding))
@@ -111,7 +113,7 @@ def _placed_modules(family: Family, model: Architecture) -> Iterator[tuple[Modul
     yield from ((module, {}) for module in family.modules if "{n}" not in module.source)
 
 
-def _take(unclaimed: dict[str, Tensor], name: str, shape: Shape | None = None) -> Tensor:
+def _take(unclaimed: dict[str, LazyTensor], name: str, shape: Shape | None = None) -> LazyTensor:
     if name not in unclaimed:
         raise CheckpointError(
             f"The tensor {name} is missing, though the training config calls for it. "

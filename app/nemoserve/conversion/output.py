@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from nemoserve.checkpoint.addresses import is_address
-from nemoserve.conversion.jobs import Job
 from nemoserve.conversion.manifest import MANIFEST_FILE, read_manifest
-from nemoserve.conversion.planning import resolve_options
-from nemoserve.conversion.writing import Progress, write_product, writing_to
+from nemoserve.conversion.model_plan import resolve_options
+from nemoserve.conversion.writing import Progress, write_plan, writing_to
 from nemoserve.errors import OutputError
+from nemoserve.local.conversion_job import ConversionJob
+from nemoserve.storage.addresses import is_address
 
 # Staged inside the folder, because the folder may be a mount point, which cannot be renamed over.
 _STAGING, _PUBLISHING = ".nemoserve-partial", ".nemoserve-publishing"
@@ -53,11 +53,11 @@ def convert(
     options = resolve_options(
         dtype=dtype, model_type=model_type, tokenizer=tokenizer, training_config=training_config, overrides=overrides
     )
-    job = Job.of(os.fspath(checkpoint), base, merge)
+    job = ConversionJob.of(os.fspath(checkpoint), base, merge)
     if any(each and Path(each.name).resolve() == folder.resolve() for each in (job.source, job.base, job.merge)):
         raise OutputError(f"{folder} is also an input, and would be replaced. Choose another folder.")
     with writing_to(folder), _staged(folder) as staging:
-        write_product(job.plan(options, scratch=staging), staging, progress)
+        write_plan(job.plan(options, scratch=staging), staging, progress)
         job.refuse_if_changed()
     return folder
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import orjson
 
-from nemoserve.checkpoint.blobs import Blob
 from nemoserve.checkpoint.weights.tensors import Shape
-from nemoserve.conversion.documents import to_json
-from nemoserve.conversion.mapping import Target
+from nemoserve.conversion.hf_files import to_json
+from nemoserve.conversion.mapping import TargetTensor
+from nemoserve.storage.blobs import Blob
 
 INDEX_FILE = "model.safetensors.index.json"
 MAX_SHARD_BYTES = 2 * 10**9
@@ -19,7 +19,7 @@ _HEADER_LENGTH = struct.Struct("<Q")
 @dataclass(frozen=True)
 class Shard:
     name: str
-    targets: list[Target]
+    targets: list[TargetTensor]
 
     def header(self) -> bytes:
         entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -36,8 +36,8 @@ class Shard:
         return _HEADER_LENGTH.pack(len(text)) + text
 
 
-def lay_out(targets: list[Target]) -> list[Shard]:
-    groups: list[list[Target]] = []
+def lay_out(targets: list[TargetTensor]) -> list[Shard]:
+    groups: list[list[TargetTensor]] = []
     room = 0
     for target in targets:
         if target.nbytes > room:

@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from nemoserve.checkpoint.weights.tensors import ITEM_SIZES, Tensor
-from nemoserve.conversion.mapping import Target
-from nemoserve.conversion.product import Product
+from nemoserve.checkpoint.weights.tensors import ITEM_SIZES, LazyTensor
+from nemoserve.conversion.mapping import TargetTensor
+from nemoserve.conversion.plan import ConversionPlan
 from nemoserve.errors import CheckpointError, UnsupportedError
 
 # Local slices stay in the processor's cache between read, hash and write. Remote ones must outweigh a round trip.
 _LOCAL_SLICE_BYTES, _LOCAL_READERS = 4 * 2**20, 2
 _REMOTE_SLICE_BYTES, _REMOTE_READERS = 8 * 2**20, 8
 
-Slices = Generator[tuple[Target, memoryview], None, None]
+Slices = Generator[tuple[TargetTensor, memoryview], None, None]
 
 
-def stream_weights(plan: Product) -> Slices:
+def stream_weights(plan: ConversionPlan) -> Slices:
     for copy, original in plan.weights.must_be_equal:
-        streams = (_stream([Target(tensor.key, tensor, "float32")], plan.remote) for tensor in (copy, original))
+        streams = (_stream([TargetTensor(tensor.key, tensor, "float32")], plan.remote) for tensor in (copy, original))
         if any(left.tobytes() != right.tobytes() for (_, left), (_, right) in zip(*streams, strict=True)):
             raise CheckpointError(
                 f"The training config ties the output layer to the embedding, but {copy.key} differs from it. "
@@ -31,9 +31,9 @@ def stream_weights(plan: Product) -> Slices:
     yield from _stream(plan.weights.targets, plan.remote)
 
 
-def _stream(targets: Iterable[Target], remote: bool) -> Slices:
+def _stream(targets: Iterable[TargetTensor], remote: bool) -> Slices:
     slice_bytes, readers = (_REMOTE_SLICE_BYTES, _REMOTE_READERS) if remote else (_LOCAL_SLICE_BYTES, _LOCAL_READERS)
-    ahead: deque[Future[tuple[Target, memoryview]]] = deque()
+    ahead: deque[Future[tuple[TargetTensor, memoryview]]] = deque()
     with ThreadPoolExecutor(readers) as pool:
         for target in targets:
             rows = target.shape[0]
@@ -46,7 +46,7 @@ def _stream(targets: Iterable[Target], remote: bool) -> Slices:
             yield ahead.popleft().result()
 
 
-def _slice(target: Target, start: int, stop: int) -> tuple[Target, memoryview]:
+def _slice(target: TargetTensor, start: int, stop: int) -> tuple[TargetTensor, memoryview]:
     rows = target.source.rows(start, stop)
     if not (target.shift or target.update or target.divisor != 1 or target.dtype != rows.dtype):
         elements = rows.read()
@@ -73,7 +73,7 @@ def _slice(target: Target, start: int, stop: int) -> tuple[Target, memoryview]:
     return target, elements.reshape(-1).view(np.uint8).data
 
 
-def values_of(tensor: Tensor) -> np.ndarray:
+def values_of(tensor: LazyTensor) -> np.ndarray:
     return np.array(tensor.read().view(number_type(tensor.dtype)), np.float32)
 
 

@@ -8,18 +8,18 @@ from typing import Any
 import orjson
 from blake3 import blake3
 
-from nemoserve.checkpoint.blobs import Blob, Tree
-from nemoserve.checkpoint.damage import malformed
-from nemoserve.checkpoint.local import LocalStore
 from nemoserve.checkpoint.weights.tensors import Shape
-from nemoserve.conversion.jobs import Job
 from nemoserve.conversion.manifest import MANIFEST_FILE, build_manifest, read_manifest
-from nemoserve.conversion.planning import Options
-from nemoserve.conversion.product import Product
+from nemoserve.conversion.model_plan import ConversionOptions
+from nemoserve.conversion.plan import ConversionPlan
 from nemoserve.conversion.shards import DTYPE_CODES, read_shard
 from nemoserve.conversion.streaming import stream_weights
 from nemoserve.conversion.writing import Progress
 from nemoserve.errors import ConfigError, NemoserveError
+from nemoserve.local.conversion_job import ConversionJob
+from nemoserve.storage.blobs import Blob, Tree
+from nemoserve.storage.damage import reporting_damage
+from nemoserve.storage.disk import LocalStore
 
 # Loaders would prefer these to the files that were compared.
 _OVERRIDING_FILES = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json", "adapter_config.json")
@@ -29,22 +29,24 @@ class DifferenceError(NemoserveError):
     """The folder is not the checkpoint's model. The text names the first difference."""
 
 
-def verify(job: Job, folder: Path, given: Options, progress: Progress | None = None) -> Product:
+def verify(
+    job: ConversionJob, folder: Path, given: ConversionOptions, progress: Progress | None = None
+) -> ConversionPlan:
     files = LocalStore().tree(str(folder), 1)
     if (manifest := read_manifest(folder)) is None:
         raise DifferenceError(f"{folder} has no {MANIFEST_FILE}, so it is not a finished conversion. Convert again.")
-    with malformed(str(folder / MANIFEST_FILE)):
+    with reporting_damage(str(folder / MANIFEST_FILE)):
         options = _options_used(manifest["options"], given, files)
         if job.merge is None and "merged adapter" in manifest.get("choices", {}):
             raise ConfigError(f"{folder} has an adapter merged into it. Name that adapter by `--merge`.")
     plan = job.plan(options)
     # A tokenizer that was supplied then and is not now can only be held against its recorded digest.
     unchecked_tokenizer = given.tokenizer is None and options.tokenizer is not None
-    for name, content in plan.documents.items():
+    for name, content in plan.hf_files.items():
         if not (unchecked_tokenizer and name.startswith("tokenizer")):
             _compare_document(name, content, files)
     digests = _compare_weights(plan, files, progress)
-    with malformed(str(folder / MANIFEST_FILE)):
+    with reporting_damage(str(folder / MANIFEST_FILE)):
         for name, recorded in manifest["files"].items():
             if blake3(_file(files, name).read()).hexdigest() != recorded["blake3"]:
                 raise DifferenceError(f"{name} differs from the digest in {MANIFEST_FILE}.")
@@ -54,7 +56,7 @@ def verify(job: Job, folder: Path, given: Options, progress: Progress | None = N
     return plan
 
 
-def _options_used(recorded: dict[str, Any], given: Options, files: Tree) -> Options:
+def _options_used(recorded: dict[str, Any], given: ConversionOptions, files: Tree) -> ConversionOptions:
     return replace(
         given,
         dtype=given.dtype or recorded["dtype"],
@@ -86,16 +88,16 @@ def _compare_values(path: str, expected: Any, found: Any) -> None:
         raise DifferenceError(f"{path} is {found!r:.200}, but the checkpoint gives {expected!r:.200}.")
 
 
-def _compare_weights(plan: Product, files: Tree, progress: Progress | None) -> dict[str, str]:
+def _compare_weights(plan: ConversionPlan, files: Tree, progress: Progress | None) -> dict[str, str]:
     shards = plan.shards
-    known = {shard.name for shard in shards} | plan.documents.keys()
+    known = {shard.name for shard in shards} | plan.hf_files.keys()
     for name in sorted(files.keys() - known):
         if name.endswith(".safetensors") or name in _OVERRIDING_FILES:
             raise DifferenceError(f"{name} is not part of the conversion, and a loader may use it.")
     stored: dict[str, tuple[str, Shape, Blob]] = {}
     for shard in shards:
         file = _file(files, shard.name)
-        with malformed(file.name):
+        with reporting_damage(file.name):
             stored |= read_shard(file)
         for target in shard.targets:
             found = stored.get(target.name, ("absent",))[:2]

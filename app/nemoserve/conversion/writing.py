@@ -10,9 +10,9 @@ from typing import Any
 
 from blake3 import blake3
 
-from nemoserve.conversion.documents import to_json
+from nemoserve.conversion.hf_files import to_json
 from nemoserve.conversion.manifest import MANIFEST_FILE, build_manifest
-from nemoserve.conversion.product import Product
+from nemoserve.conversion.plan import ConversionPlan
 from nemoserve.conversion.streaming import stream_weights
 from nemoserve.errors import NoSpaceError, OutputError
 
@@ -20,9 +20,9 @@ Progress = Callable[[int, int], None]
 """Called with the bytes done and the bytes in all."""
 
 
-def write_product(plan: Product, folder: Path, progress: Progress | None = None) -> dict[str, Any]:
+def write_plan(plan: ConversionPlan, folder: Path, progress: Progress | None = None) -> dict[str, Any]:
     """Write a model or an adapter, and return its manifest."""
-    documents = plan.documents
+    documents = plan.hf_files
     require_space(folder, plan.weight_bytes + sum(map(len, documents.values())))
     digests = {}
     done, total = 0, plan.weight_bytes

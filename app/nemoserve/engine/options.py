@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from nemoserve.config import LORA_RANKS, Device, ModelArgs, cache_root
-from nemoserve.conversion.direct import reads_its_source
-from nemoserve.conversion.documents import TEMPLATE_FILE
+from nemoserve.conversion.hf_files import TEMPLATE_FILE
+from nemoserve.conversion.in_memory import reads_its_source
 from nemoserve.conversion.manifest import read_manifest
-from nemoserve.engine.kv_cache import SPARE_TOKENS
-from nemoserve.engine.shapes import ModelShape
+from nemoserve.engine.sizing.kv_cache import SPARE_TOKENS
+from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.engine.vllm_internals.kv_zeroing import ZERO_KV_BLOCKS
 from nemoserve.engine.vllm_internals.loader import LOAD_FORMAT
 

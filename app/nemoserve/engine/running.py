@@ -10,16 +10,16 @@ from typing import Any, Protocol
 import orjson
 from starlette.types import ASGIApp
 
-from nemoserve.engine.adapted import Adapted, Adapters
 from nemoserve.engine.adapter_pool import Loader
-from nemoserve.engine.calls import INFERENCE_PATHS, AdapterRef, Call, Frame, Stats
-from nemoserve.engine.exchange import Exchange
 from nemoserve.engine.options import EngineSpec
-from nemoserve.engine.pooling import POOLING_PATHS, PoolingInputs, recorded_prefixes
-from nemoserve.engine.requests import brings_template, refuse_what_vllm_trips_over, why_not_resumable, with_stops
+from nemoserve.engine.requests.adapters import Adapted, Adapters
+from nemoserve.engine.requests.asgi_call import AsgiCall
+from nemoserve.engine.requests.bodies import brings_template, refuse_what_vllm_trips_over, why_not_resumable, with_stops
+from nemoserve.engine.requests.pooling import POOLING_PATHS, PoolingInputs, recorded_prefixes
+from nemoserve.engine.supervision.watchdog import Watched
 from nemoserve.engine.vllm_internals.standby import start_engine
-from nemoserve.engine.watchdog import Watched
 from nemoserve.errors import RefusedError, ReplicaLostError
+from nemoserve.protocol.calls import INFERENCE_PATHS, AdapterRef, Call, EngineStats, Frame
 
 
 class Backend(Watched, Loader, Protocol):
@@ -30,7 +30,7 @@ class Backend(Watched, Loader, Protocol):
     processes: list[tuple[str | None, int]]  # Each one's Ray node (None for this one) and pid.
 
     @property
-    def stats(self) -> Stats: ...
+    def stats(self) -> EngineStats: ...
 
     async def loaded_adapters(self) -> int: ...
 
@@ -81,7 +81,7 @@ class RunningModel:
                 body = with_stops(body, stops)
             if body is not given:
                 call = call._replace(body=orjson.dumps(body))
-            exchange = Exchange(call, self._identity, self._backend.not_resumable or why_not_resumable(given), bos_id)
+            exchange = AsgiCall(call, self._identity, self._backend.not_resumable or why_not_resumable(given), bos_id)
             async with aclosing(exchange.frames(self._backend.app)) as frames:
                 async for frame in frames:
                     if self._backend.dead:  # vLLM would report that to the client, as an error of the request.

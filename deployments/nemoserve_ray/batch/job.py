@@ -14,14 +14,14 @@ from tqdm import tqdm
 from nemoserve.batch.journal import Journal
 from nemoserve.batch.models import BatchModel, prepare_batch_model
 from nemoserve.config import ModelArgs
-from nemoserve.engine.calls import AdapterRef
-from nemoserve.engine.preparation import hold
+from nemoserve.engine.model_folder import lease_from_cache
 from nemoserve.engine.running import start_vllm
 from nemoserve.errors import ConfigError, EngineError, NemoserveError, did_you_mean
+from nemoserve.protocol.calls import AdapterRef
 from nemoserve_ray.batch.pipeline import answers_of
 from nemoserve_ray.hardware import require_reachable
-from nemoserve_ray.hosted_engine import StartBackend
-from nemoserve_ray.placement import ON_THE_HEAD
+from nemoserve_ray.model.placement import ON_THE_HEAD
+from nemoserve_ray.model.supervised_engine import StartBackend
 
 _LOCAL_STORE_BYTES = 512 * 2**20
 # Whenever a local Ray takes a core from one thread of a CPU engine, all of its threads wait.
@@ -50,7 +50,7 @@ def run_job(
         }
         for model in models.values():  # A model may wait hours for its turn, and must not be pruned meanwhile.
             adapters = [each for each in model.adapters.values() if isinstance(each, AdapterRef)]
-            cleanup.enter_context(hold(model.args, model.folder, adapters))
+            cleanup.enter_context(lease_from_cache(model.args, model.folder, adapters))
         journal.require_same_models(
             {_joined(*name): models[name[0]].fingerprint_of(name[1]) if name[0] in models else "" for name in names},
             {_joined(*name): done for name, (_, done) in names.items()},

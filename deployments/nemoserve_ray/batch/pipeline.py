@@ -18,15 +18,15 @@ from tqdm import tqdm
 
 from nemoserve.batch.index import pending_chunks
 from nemoserve.batch.models import BatchModel
-from nemoserve.batch.suspects import DEATHS_TO_FIND_A_LINE
+from nemoserve.batch.poison_lines import DEATHS_TO_FIND_A_LINE
 from nemoserve.engine.devices import resolve_device
 from nemoserve.engine.options import engine_spec, sequences_at_once
 from nemoserve.errors import ConfigError, EngineError
 from nemoserve_ray import ray_internals
 from nemoserve_ray.batch.worker import COLUMN, Answered, BatchWorker
 from nemoserve_ray.hardware import live_nodes
-from nemoserve_ray.hosted_engine import StartBackend
-from nemoserve_ray.placement import Placement, plan_placement
+from nemoserve_ray.model.placement import Placement, plan_placement
+from nemoserve_ray.model.supervised_engine import StartBackend
 
 CHUNK_LINES = 32
 MAX_RESTARTS = 3 * DEATHS_TO_FIND_A_LINE  # Of each worker, in one run.

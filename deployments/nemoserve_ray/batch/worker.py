@@ -10,14 +10,14 @@ import ray
 
 from nemoserve.batch.lines import Line
 from nemoserve.batch.models import BatchModel
-from nemoserve.batch.suspects import Suspects
+from nemoserve.batch.poison_lines import PoisonLineFinder
 from nemoserve.config import Device
-from nemoserve.engine.blocking import LoopThread
-from nemoserve.engine.calls import AdapterRef, Call, whole_answer
 from nemoserve.engine.options import EngineSpec
 from nemoserve.errors import EngineStartError, RefusedError
+from nemoserve.local.loop_thread import LoopThread
+from nemoserve.protocol.calls import AdapterRef, Call, whole_answer
 from nemoserve_ray import ray_internals
-from nemoserve_ray.hosted_engine import HostedEngine, StartBackend
+from nemoserve_ray.model.supervised_engine import HostedEngine, StartBackend
 
 COLUMN = "chunk"  # A block is one row, and that is one pickled chunk of lines or of their records.
 
@@ -33,7 +33,7 @@ class BatchWorker:
         self._loop = LoopThread()
         self._engine = HostedEngine(model.args, device, f"batch_{uuid.uuid4().hex[:8]}", print)
         notes = f"batch/{ray.get_runtime_context().get_actor_id()}"  # An actor keeps its id when it is restarted.
-        self._suspects = Suspects(
+        self._suspects = PoisonLineFinder(
             lambda lines: self._loop.run(self._answer_all(lines)),
             lambda key: ray_internals.read_note(f"{notes}/{key}"),
             lambda key, note: ray_internals.write_note(f"{notes}/{key}", note),

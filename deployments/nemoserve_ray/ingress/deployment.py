@@ -13,10 +13,10 @@ from nemoserve.config import IngressArgs
 from nemoserve.errors import ConfigError
 from nemoserve_ray import ray_internals
 from nemoserve_ray.ingress.access import Access, warnings_at_start
-from nemoserve_ray.ingress.announcer import Announcer
-from nemoserve_ray.ingress.cluster import Cluster
-from nemoserve_ray.ingress.routes import http_app
-from nemoserve_ray.ingress.triton_grpc import TritonService
+from nemoserve_ray.ingress.http_app import http_app
+from nemoserve_ray.ingress.models.announcer import Announcer
+from nemoserve_ray.ingress.models.serve_status import ServeStatusReader
+from nemoserve_ray.ingress.triton.grpc_service import TritonService
 
 REFRESH_INTERVAL_S = 1
 
@@ -27,7 +27,7 @@ logger = logging.getLogger("ray.serve")
 class Ingress(TritonService):
     async def __init__(self, args: IngressArgs) -> None:  # type: ignore[misc]  # Serve awaits it.
         ray_internals.keep_warnings_in_serve_log()
-        self._cluster = Cluster(serve.get_replica_context().replica_id.unique_id)
+        self._cluster = ServeStatusReader(serve.get_replica_context().replica_id.unique_id)
         self.models = self._cluster.models
         await self._cluster.refresh()
         try:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from starlette.routing import Route
 
 from nemoserve.config import Limits
-from nemoserve.triton.schema import INPUTS
+from nemoserve.protocol.triton.schema import INPUTS
 from nemoserve_ray.ingress.access import PROBES
 
 Schema = dict[str, Any]

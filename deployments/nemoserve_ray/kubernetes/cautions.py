@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nemoserve.config import ModelArgs
-from nemoserve_ray.cards import REPLICA, builder_name
-from nemoserve_ray.kubernetes.settings import Json, Settings
+from nemoserve_ray.kubernetes.settings import Json, ManifestSettings
+from nemoserve_ray.model.deployment_info import REPLICA, builder_name
 
 _PATH = re.compile(r"(~|\.{0,2})/[^{}\n]*|[^{}\n:]+\.(jinja2?|j2|py|json|ya?ml)")
 _PLACEMENT_KEYS = ("ray_actor_options", "placement_group_bundles", "placement_group_strategy")
 _USED_BY_A_BATCH = ("name", "import_path", "route_prefix", "args")
 
 
-def about_models(models: Mapping[str, ModelArgs], settings: Settings) -> Iterator[str]:
+def about_models(models: Mapping[str, ModelArgs], settings: ManifestSettings) -> Iterator[str]:
     for name, args in models.items():
         for key, text in _texts(args.engine, "engine"):
             if _PATH.fullmatch(text) and not settings.volume_of(text):
@@ -30,7 +30,7 @@ def about_models(models: Mapping[str, ModelArgs], settings: Settings) -> Iterato
         yield f"accelerator_type: nothing tells Kubernetes which nodes are {types[0]}. Add --node-selector."
 
 
-def about_a_service(config: Json, settings: Settings) -> Iterator[str]:
+def about_a_service(config: Json, settings: ManifestSettings) -> Iterator[str]:
     for entry in config["applications"]:
         name, builder = entry.get("name", "default"), builder_name(entry["import_path"])
         if builder is None:

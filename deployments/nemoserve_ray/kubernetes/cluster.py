@@ -6,11 +6,11 @@ from importlib.metadata import version
 
 from nemoserve_ray.kubernetes.groups import Group
 from nemoserve_ray.kubernetes.pods import Serving, head_pod, worker_pod
-from nemoserve_ray.kubernetes.settings import Json, Settings
+from nemoserve_ray.kubernetes.settings import Json, ManifestSettings
 from nemoserve_ray.kubernetes.shapes import PodShape
 
 
-def ray_cluster(settings: Settings, groups: Iterable[Group], serving: Serving | None = None) -> Json:
+def ray_cluster(settings: ManifestSettings, groups: Iterable[Group], serving: Serving | None = None) -> Json:
     return {
         "rayVersion": version("ray"),
         "authOptions": {"mode": "token"},

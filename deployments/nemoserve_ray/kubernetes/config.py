@@ -4,13 +4,13 @@ import copy
 import os
 from pathlib import PurePosixPath
 
-from nemoserve.checkpoint.hub import parse_hub_path
 from nemoserve.config import IngressArgs, ModelArgs, parse
 from nemoserve.errors import ConfigError
-from nemoserve_ray.cards import builder_name
-from nemoserve_ray.kubernetes.settings import ADAPTERS, CACHE, CHECKPOINTS, Json, Note, Settings
+from nemoserve.storage.hub import parse_hub_path
+from nemoserve_ray.kubernetes.settings import ADAPTERS, CACHE, CHECKPOINTS, Json, ManifestSettings, Note
 from nemoserve_ray.kubernetes.shapes import INGRESS_POD, pod_shape, workers_per_pod
-from nemoserve_ray.placement import TRACE
+from nemoserve_ray.model.deployment_info import builder_name
+from nemoserve_ray.model.placement import TRACE
 from nemoserve_ray.serve_config import TRITON_SERVICER
 from nemoserve_ray.serve_switches import LOCAL_SERVE_SWITCHES
 
@@ -19,7 +19,7 @@ _DRAINING_SWITCH = "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S"
 _IN_THE_IMAGE = "examples/"
 
 
-def service_config(given: Json, settings: Settings, note: Note) -> Json:
+def service_config(given: Json, settings: ManifestSettings, note: Note) -> Json:
     config = copy.deepcopy(given)
     _set_listeners(config, note)
     _set_switches(config, note)
@@ -30,7 +30,7 @@ def service_config(given: Json, settings: Settings, note: Note) -> Json:
     return config
 
 
-def batch_config(given: Json, settings: Settings, note: Note) -> Json:
+def batch_config(given: Json, settings: ManifestSettings, note: Note) -> Json:
     applications = copy.deepcopy(given["applications"])
     _fit_models(applications, settings, note, take_turns=True)
     return {"applications": applications}
@@ -88,7 +88,7 @@ def _keep_on_its_own_pods(ingress: Json) -> None:
     deployment["placement_group_bundles"] = [bundle | {INGRESS_POD.resource: TRACE} for bundle in bundles]
 
 
-def _fit_models(applications: list[Json], settings: Settings, note: Note, *, take_turns: bool) -> None:
+def _fit_models(applications: list[Json], settings: ManifestSettings, note: Note, *, take_turns: bool) -> None:
     for entry in applications:
         if builder_name(entry["import_path"]) == "build_model":
             try:
@@ -98,7 +98,7 @@ def _fit_models(applications: list[Json], settings: Settings, note: Note, *, tak
                 raise ConfigError(f"{entry['name']}: {error}") from None
 
 
-def _on_its_own_pods(given: Json, settings: Settings, take_turns: bool) -> Json:
+def _on_its_own_pods(given: Json, settings: ManifestSettings, take_turns: bool) -> Json:
     device = parse(ModelArgs, given).device
     args = given | {"device": settings.device if device == "auto" else device}
     model = parse(ModelArgs, args)
@@ -108,7 +108,7 @@ def _on_its_own_pods(given: Json, settings: Settings, take_turns: bool) -> Json:
     return args
 
 
-def _on_the_volumes(name: str, given: Json, settings: Settings, note: Note) -> Json:
+def _on_the_volumes(name: str, given: Json, settings: ManifestSettings, note: Note) -> Json:
     def moved(location: str, target: PurePosixPath) -> str:
         remote = "://" in location or parse_hub_path(location)
         in_the_image = location.startswith(_IN_THE_IMAGE) and os.path.exists(location)

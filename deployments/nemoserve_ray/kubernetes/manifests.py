@@ -17,7 +17,7 @@ from nemoserve_ray.kubernetes.config import batch_config, ingress_entry, service
 from nemoserve_ray.kubernetes.deployed import record_of
 from nemoserve_ray.kubernetes.groups import job_groups, service_groups
 from nemoserve_ray.kubernetes.pods import Serving, submitter_pod, without_empty
-from nemoserve_ray.kubernetes.settings import Json, Note, Settings
+from nemoserve_ray.kubernetes.settings import Json, ManifestSettings, Note
 from nemoserve_ray.kubernetes.shapes import PodShape
 from nemoserve_ray.serve_config import models_of
 
@@ -44,7 +44,7 @@ def to_yaml(document: Json) -> str:
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=120)
 
 
-def ray_service(given: Json, settings: Settings, note: Note, deployed: Sequence[PodShape] = ()) -> Json:
+def ray_service(given: Json, settings: ManifestSettings, note: Note, deployed: Sequence[PodShape] = ()) -> Json:
     models_of(given)
     config = service_config(given, settings, note)
     models = models_of(config)
@@ -71,7 +71,7 @@ def ray_service(given: Json, settings: Settings, note: Note, deployed: Sequence[
     return _resource("RayService", settings, spec, record_of(group.shape for group in groups))
 
 
-def ray_job(given: Json, settings: Settings, files: Sequence[str], note: Note) -> Json:
+def ray_job(given: Json, settings: ManifestSettings, files: Sequence[str], note: Note) -> Json:
     models_of(given, served=False)
     _check_batch_files(settings, *files)
     config = batch_config(given, settings, note)
@@ -91,7 +91,7 @@ def ray_job(given: Json, settings: Settings, files: Sequence[str], note: Note) -
     return _resource("RayJob", settings, spec)
 
 
-def selftest_job(settings: Settings, tp: int, pp: int) -> Json:
+def selftest_job(settings: ManifestSettings, tp: int, pp: int) -> Json:
     """It has the pods of one replica. The self-test makes its model on each of them, so it needs no volume."""
     layout = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp}
     model = parse(ModelArgs, {"checkpoint": "selftest", "device": settings.device, **layout}, "--selftest")
@@ -106,7 +106,7 @@ def selftest_job(settings: Settings, tp: int, pp: int) -> Json:
     return _resource("RayJob", settings, spec)
 
 
-def _check_batch_files(settings: Settings, source: str, output: str) -> None:
+def _check_batch_files(settings: ManifestSettings, source: str, output: str) -> None:
     for path in (source, output):
         volume = settings.volume_of(path)
         if volume is None:
@@ -115,7 +115,7 @@ def _check_batch_files(settings: Settings, source: str, output: str) -> None:
             raise ConfigError(f"{path} is on a read-only volume, so the job could not write it. Choose another.")
 
 
-def _resource(kind: str, settings: Settings, spec: Json, annotations: Json | None = None) -> Json:
+def _resource(kind: str, settings: ManifestSettings, spec: Json, annotations: Json | None = None) -> Json:
     if not _NAME.fullmatch(settings.name):
         raise ConfigError(
             f"--name {settings.name!r} must be up to 47 lower-case letters, digits and `-`, from a letter."

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nemoserve.config import ADMIN_KEYS, API_KEYS
 from nemoserve.errors import ConfigError
 from nemoserve_ray.kubernetes.config import GRPC_PORT, HTTP_PORT
-from nemoserve_ray.kubernetes.settings import CACHE, Json, Settings
+from nemoserve_ray.kubernetes.settings import CACHE, Json, ManifestSettings
 from nemoserve_ray.kubernetes.shapes import INGRESS_POD, PodShape
 
 USER_ID = 1000  # The image's.
@@ -38,7 +38,7 @@ class Serving(NamedTuple):
     grace_s: int
 
 
-def head_pod(settings: Settings, serving: Serving | None) -> Json:
+def head_pod(settings: ManifestSettings, serving: Serving | None) -> Json:
     ports = {"gcs-server": 6379, "dashboard": 8265}
     pod = _pod(settings, serving, {"cpu": "4", "memory": "16Gi"}, ports, keys=serving is not None)
     if serving:
@@ -46,7 +46,7 @@ def head_pod(settings: Settings, serving: Serving | None) -> Json:
     return pod
 
 
-def worker_pod(settings: Settings, shape: PodShape, serving: Serving | None) -> Json:
+def worker_pod(settings: ManifestSettings, shape: PodShape, serving: Serving | None) -> Json:
     pod = _pod(settings, serving, _worker_resources(settings, shape), {}, keys=shape == INGRESS_POD)
     taint = _DEVICE_TAINTS.get(shape.device)
     tolerations = [*settings.tolerations, *([{"key": taint, "operator": "Exists"}] if taint else [])]
@@ -61,7 +61,7 @@ def worker_pod(settings: Settings, shape: PodShape, serving: Serving | None) -> 
     return pod
 
 
-def submitter_pod(settings: Settings) -> Json:
+def submitter_pod(settings: ManifestSettings) -> Json:
     """KubeRay has it start a job and print its output. Its label lets it through the NetworkPolicy."""
     resources = {"cpu": "1", "memory": "1Gi"}
     container = {
@@ -85,7 +85,7 @@ def _renew_on_change(pod: Json, name: str, value: Any) -> None:
     pod["metadata"]["annotations"] = {f"nemoserve/{name}": f"sha256:{digest[:16]}"}
 
 
-def _worker_resources(settings: Settings, shape: PodShape) -> dict[str, str]:
+def _worker_resources(settings: ManifestSettings, shape: PodShape) -> dict[str, str]:
     if shape.device == "cpu":  # One core more, for Ray and the replica's own process.
         return {"cpu": str(shape.devices + 1), "memory": f"{4 + 12 * shape.workers}Gi", **settings.resources}
     limit = _DEVICE_LIMITS[shape.device]
@@ -99,12 +99,12 @@ def _worker_resources(settings: Settings, shape: PodShape) -> dict[str, str]:
     return resources
 
 
-def _labels(settings: Settings) -> dict[str, str]:
+def _labels(settings: ManifestSettings) -> dict[str, str]:
     return {"app.kubernetes.io/part-of": "nemoserve", "app.kubernetes.io/instance": settings.name}
 
 
 def _pod(
-    settings: Settings, serving: Serving | None, resources: dict[str, str], ports: dict[str, int], *, keys: bool
+    settings: ManifestSettings, serving: Serving | None, resources: dict[str, str], ports: dict[str, int], *, keys: bool
 ) -> Json:
     # KubeRay's Serve Service exposes only the ports named `serve` and `serve-*`.
     ports = ports | {"metrics": _METRICS_PORT} | ({"serve": HTTP_PORT, "serve-grpc": GRPC_PORT} if serving else {})

@@ -22,7 +22,7 @@ class Volume(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Settings:
+class ManifestSettings:
     name: str = "nemoserve"
     namespace: str | None = None
     image: str = field(default_factory=lambda: f"nemoserve:{version('nemoserve')}")

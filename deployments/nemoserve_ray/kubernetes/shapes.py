@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nemoserve.config import Device, ModelArgs
 from nemoserve.engine.devices import resolve_device
-from nemoserve_ray.placement import USUAL_DEVICES_PER_NODE, devices_a_worker
+from nemoserve_ray.model.placement import USUAL_DEVICES_PER_NODE, devices_a_worker
 
 _OWN_RESOURCES = "nemoserve:"
 

@@ -11,8 +11,8 @@ from typing import Any, cast
 
 from starlette.types import Message, Receive, Scope, Send
 
-from nemoserve.engine.exchange import current_generation
 from nemoserve.engine.options import EngineSpec
+from nemoserve.engine.requests.asgi_call import current_generation
 from nemoserve.engine.running import Backend, start_vllm
 from nemoserve_ray.selftest.client import text_of
 from nemoserve_ray.selftest.scratch import engine_environment

@@ -14,9 +14,9 @@ import uvicorn
 from starlette.types import Message, Receive, Scope, Send
 
 from nemoserve.background import keep_running
-from nemoserve.engine.blocking import LoopThread
-from nemoserve_ray.ingress.cluster import Cluster
-from nemoserve_ray.ingress.routes import http_app
+from nemoserve.local.loop_thread import LoopThread
+from nemoserve_ray.ingress.http_app import http_app
+from nemoserve_ray.ingress.models.serve_status import ServeStatusReader
 
 _REFRESH_INTERVAL_S = 1
 
@@ -37,7 +37,7 @@ def own_ingress(model: str) -> Iterator[int]:
 
 class _Ingress:
     def __init__(self, model: str) -> None:
-        self._cluster = Cluster(only=model)
+        self._cluster = ServeStatusReader(only=model)
         self._app = http_app(self._cluster.models)
         config = uvicorn.Config(
             self._answer, interface="asgi3", lifespan="off", log_config=None, timeout_graceful_shutdown=1

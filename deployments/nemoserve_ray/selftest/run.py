@@ -14,7 +14,7 @@ from nemoserve.engine.devices import installed_device
 from nemoserve.errors import ConfigError
 from nemoserve.versions import require_pinned_versions
 from nemoserve_ray.hardware import live_nodes
-from nemoserve_ray.placement import RESOURCE_NAMES, describe, plan_placement
+from nemoserve_ray.model.placement import RESOURCE_NAMES, describe, plan_placement
 from nemoserve_ray.selftest import nodes
 from nemoserve_ray.selftest.batch import check_batch
 from nemoserve_ray.selftest.checks import SEQUENCES_AT_ONCE, Checks

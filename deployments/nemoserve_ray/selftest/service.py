@@ -13,10 +13,10 @@ import ray
 from ray import serve
 
 from nemoserve.config import API_KEYS
-from nemoserve.engine.calls import Stats
+from nemoserve.protocol.calls import EngineStats
 from nemoserve_ray import ray_internals
 from nemoserve_ray.applications import build_ingress, build_model_on
-from nemoserve_ray.cards import REPLICA, SELFTEST_PREFIX, fault_key, start_key
+from nemoserve_ray.model.deployment_info import REPLICA, SELFTEST_PREFIX, fault_key, start_key
 from nemoserve_ray.selftest.client import Client, Json
 from nemoserve_ray.selftest.engine import start_engine_in
 from nemoserve_ray.selftest.nodes import HEAD, nodes_with
@@ -90,7 +90,7 @@ class Service:
     def requests_in_engine(self) -> int:
         """By vLLM's scheduler."""
         replica = serve.get_deployment_handle(REPLICA, self.name)
-        stats: Stats = replica.stats.remote().result(timeout_s=ANSWER_LIMIT_S)
+        stats: EngineStats = replica.stats.remote().result(timeout_s=ANSWER_LIMIT_S)
         return stats.running + stats.waiting
 
     def _start_serve_with_proxy(self, key: str) -> int:

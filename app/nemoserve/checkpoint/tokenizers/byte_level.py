@@ -2,9 +2,9 @@
 
 import base64
 
-from nemoserve.checkpoint.blobs import Blob
 from nemoserve.checkpoint.tokenizers.pipeline import Json, Tokenizer, bpe_model, merges_by_priority, split_stage
 from nemoserve.errors import CheckpointError
+from nemoserve.storage.blobs import Blob
 
 QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -5,17 +5,17 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from nemoserve.checkpoint import hub
-from nemoserve.checkpoint.blobs import Blob, Tree, subtree
-from nemoserve.checkpoint.container import Container
-from nemoserve.checkpoint.damage import malformed
-from nemoserve.checkpoint.locations import store_of
-from nemoserve.checkpoint.settings import Settings, count, flag, text, texts
+from nemoserve.checkpoint.reader import OpenCheckpoint
+from nemoserve.checkpoint.source import store_of
 from nemoserve.checkpoint.tokenizers.byte_level import TIKTOKEN_PATTERNS, TIKTOKEN_ROLES, read_tiktoken
 from nemoserve.checkpoint.tokenizers.hugging_face import has_tokenizer, read_hugging_face
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
 from nemoserve.checkpoint.tokenizers.sentence_piece import read_sentencepiece
+from nemoserve.checkpoint.training_config import TrainingConfig, count, flag, text, texts
 from nemoserve.errors import ConfigError, NemoserveError, SourceUnavailableError, UnsupportedError
+from nemoserve.storage import hub
+from nemoserve.storage.blobs import Blob, Tree, subtree
+from nemoserve.storage.damage import reporting_damage
 
 _REMEDY = "Give its folder, file or Hub id by `--tokenizer` (in the serve config, `tokenizer`)."
 # NeMo's wrapper adds the tokens that a vocabulary lacks in this order, which decides their ids.
@@ -42,8 +42,8 @@ def tokenizer_files(location: str) -> Tree | Blob:
     return {name: folder[name] for name in hub.tokenizer_files(list(folder))}
 
 
-def find_tokenizer(container: Container, settings: Settings, supplied: Tree | Blob | None) -> Tokenizer:
-    with malformed(f"The tokenizer of {container.name}" if supplied is None else "The tokenizer given"):
+def find_tokenizer(container: OpenCheckpoint, settings: TrainingConfig, supplied: Tree | Blob | None) -> Tokenizer:
+    with reporting_damage(f"The tokenizer of {container.name}" if supplied is None else "The tokenizer given"):
         name = tokenizer_name(settings)  # Always read, so that the manifest has it to hold adapters against.
         origin = "given"
         if supplied is None:
@@ -66,7 +66,7 @@ def find_tokenizer(container: Container, settings: Settings, supplied: Tree | Bl
         return tokenizer
 
 
-def own_tokenizer(container: Container, settings: Settings) -> Tokenizer | None:
+def own_tokenizer(container: OpenCheckpoint, settings: TrainingConfig) -> Tokenizer | None:
     """The tokenizer, if the checkpoint itself holds it."""
     try:
         files = _held_files(replace(container, beside={}), settings)
@@ -75,12 +75,12 @@ def own_tokenizer(container: Container, settings: Settings) -> Tokenizer | None:
     return None if files is None else find_tokenizer(container, settings, files)
 
 
-def tokenizer_name(settings: Settings) -> str:
+def tokenizer_name(settings: TrainingConfig) -> str:
     names = ("tokenizer.type", "tokenizer.pretrained_model_name", "tokenizer.tokenizer_model")
     return settings.get(text, *names, default=None) or ""
 
 
-def _held_files(container: Container, settings: Settings) -> Tree | Blob | None:
+def _held_files(container: OpenCheckpoint, settings: TrainingConfig) -> Tree | Blob | None:
     """None if the checkpoint only names its tokenizer."""
 
     def recorded(*names: str) -> str:
@@ -121,7 +121,7 @@ def _named_files(name: str) -> Tree | Blob:
         raise kind_of_error(f"{problem}. {_REMEDY} {error}") from None
 
 
-def _add_wrapper_tokens(tokenizer: Tokenizer, settings: Settings) -> None:
+def _add_wrapper_tokens(tokenizer: Tokenizer, settings: TrainingConfig) -> None:
     for role in _WRAPPER_ROLES:
         names = f"tokenizer.{role}", f"tokenizer.special_tokens.{role}"
         if token := settings.get(text, *names, default=None):
@@ -137,7 +137,7 @@ def _add_wrapper_tokens(tokenizer: Tokenizer, settings: Settings) -> None:
         tokenizer.generation_config.setdefault("eos_token_id", [tokenizer.ids[token] for token in usual])
 
 
-def _sentencepiece(file: Blob, settings: Settings) -> Tokenizer:
+def _sentencepiece(file: Blob, settings: TrainingConfig) -> Tokenizer:
     def by_role(value: Any) -> dict[str, str]:
         return dict(zip(value, texts(list(value.values()) if isinstance(value, dict) else value), strict=True))
 
@@ -153,7 +153,7 @@ def _sentencepiece(file: Blob, settings: Settings) -> Tokenizer:
     return tokenizer
 
 
-def _tiktoken(file: Blob, settings: Settings) -> Tokenizer:
+def _tiktoken(file: Blob, settings: TrainingConfig) -> Tokenizer:
     pattern = settings.get(text, "tokenizer.pattern", "tokenizer.tiktoken_pattern", default="v2")
     reserved_names = "tokenizer.num_special_tokens", "tokenizer.tiktoken_num_special_tokens"
     named_names = "tokenizer.special_tokens", "tokenizer.tiktoken_special_tokens"

@@ -1,10 +1,10 @@
 """Hugging Face tokenizer folders, in the fast form (`tokenizer.json`) or either of the common slow ones."""
 
-from nemoserve.checkpoint.blobs import Tree
 from nemoserve.checkpoint.tokenizers.byte_level import read_gpt2
 from nemoserve.checkpoint.tokenizers.pipeline import Json, Tokenizer
 from nemoserve.checkpoint.tokenizers.sentence_piece import read_sentencepiece
 from nemoserve.errors import UnsupportedError
+from nemoserve.storage.blobs import Tree
 
 _ROLES = ("unk_token", "bos_token", "eos_token", "pad_token")
 _SLOW_CLASSES = ("", "LlamaTokenizer", "GemmaTokenizer", "GPT2Tokenizer", "Qwen2Tokenizer")

@@ -4,9 +4,9 @@ import base64
 import re
 from typing import Any
 
-from nemoserve.checkpoint.blobs import Blob
 from nemoserve.checkpoint.tokenizers.pipeline import Json, Tokenizer, bpe_model, merges_by_priority, split_stage
 from nemoserve.errors import UnsupportedError
+from nemoserve.storage.blobs import Blob
 
 _SPACE = "▁"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from nemoserve.checkpoint.weights.tensors import Tensor, concatenate
+from nemoserve.checkpoint.weights.tensors import LazyTensor, concatenate
 from nemoserve.errors import CheckpointError, UnsupportedError
 
 # Transformer Engine fuses each norm into the linear layer after it; other runs keep them apart.
@@ -17,7 +17,7 @@ _ALIASES = (
 @dataclass
 class Inventory:
     format: str
-    tensors: dict[str, Tensor] = field(default_factory=dict)  # One layer and one expert each.
+    tensors: dict[str, LazyTensor] = field(default_factory=dict)  # One layer and one expert each.
     dropped: dict[str, str] = field(default_factory=dict)  # Key -> why it is not a weight.
 
     def wants(self, key: str) -> bool:
@@ -28,7 +28,7 @@ class Inventory:
             self.dropped[key.split("/")[0]] = reason
         return reason is None
 
-    def add(self, name: str, tensor: Tensor) -> None:
+    def add(self, name: str, tensor: LazyTensor) -> None:
         name = canonical_name(name)
         for stacked, single in ((r"^(decoder\.layers)\.(?=\D)", r"\1.{}."), (r"\.experts\.experts\.", ".experts.{}.")):
             if re.search(stacked, name) and len(tensor.shape) > 1:

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nemoserve.checkpoint.blobs import Blob, Tree
-from nemoserve.checkpoint.damage import malformed
 from nemoserve.checkpoint.weights.inventory import Inventory, canonical_name
 from nemoserve.checkpoint.weights.pickles import Record
-from nemoserve.checkpoint.weights.tensors import Tensor, concatenate
+from nemoserve.checkpoint.weights.tensors import LazyTensor, concatenate
 from nemoserve.checkpoint.weights.torch_save import TorchFile
 from nemoserve.errors import CheckpointError, ConfigError
+from nemoserve.storage.blobs import Blob, Tree
+from nemoserve.storage.damage import reporting_damage
 
 _RANK_FILE = re.compile(r"(?:mp_rank_(\d+)/|tp_rank_(\d+)_pp_rank_(\d+)/)?[^/]+\.ckpt", re.IGNORECASE)
 # What tensor parallelism splits, and along which axis. All else is the same on every rank.
@@ -48,7 +48,7 @@ def read_per_rank(files: dict[tuple[int, int], Blob], layout: RankLayout) -> Inv
     inventory = Inventory("per-rank files")
     ranks, stages = (max(layout.recorded[axis], *(1 + place[axis] for place in files)) for axis in (0, 1))
     for stage in range(stages):
-        shards: dict[str, list[Tensor]] = defaultdict(list)
+        shards: dict[str, list[LazyTensor]] = defaultdict(list)
         for rank in range(ranks):
             if (rank, stage) not in files:
                 raise CheckpointError(
@@ -66,9 +66,9 @@ def read_per_rank(files: dict[tuple[int, int], Blob], layout: RankLayout) -> Inv
     return inventory
 
 
-def _shards(blob: Blob, inventory: Inventory, layers: int, stage: int, stages: int) -> Iterator[tuple[str, Tensor]]:
+def _shards(blob: Blob, inventory: Inventory, layers: int, stage: int, stages: int) -> Iterator[tuple[str, LazyTensor]]:
     file = TorchFile(blob)
-    with malformed(blob.name):
+    with reporting_damage(blob.name):
         content = file.content
         virtual = {int(match[1]): content[key] for key in content if (match := re.fullmatch(r"model_?(\d+)", key))}
         # A training run's file keeps the weights under `state_dict`, beside the trainer's own state.
@@ -86,7 +86,7 @@ def _shards(blob: Blob, inventory: Inventory, layers: int, stage: int, stages: i
                 yield canonical_name(key), file.tensor(key, value)
 
 
-def _joined(name: str, parts: list[Tensor], gated: bool) -> Tensor:
+def _joined(name: str, parts: list[LazyTensor], gated: bool) -> LazyTensor:
     if gated and _GATED.search(name):  # Each rank holds its gate rows, then its up rows.
         gates = [part.rows(0, part.shape[0] // 2) for part in parts]
         ups = [part.rows(part.shape[0] // 2, part.shape[0]) for part in parts]

@@ -5,8 +5,8 @@ import pickle
 import pickletools
 from typing import Any
 
-from nemoserve.checkpoint.damage import malformed
 from nemoserve.errors import CheckpointError
+from nemoserve.storage.damage import reporting_damage
 
 # Even these stay inert. The list only tells an odd checkpoint from one that was tampered with.
 _EXPECTED_PACKAGES = frozenset(
@@ -65,7 +65,7 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 def load_pickle(data: bytes, source: str) -> Any:
-    with malformed(source):
+    with reporting_damage(source):
         # The unpickler allocates whatever a length or a memo index claims; this pass proves them first.
         for opcode, argument, _ in pickletools.genops(data):
             if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and argument is not None and argument > len(data):

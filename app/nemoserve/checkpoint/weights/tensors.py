@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from nemoserve.checkpoint.blobs import Blob
 from nemoserve.errors import CheckpointError, UnsupportedError
+from nemoserve.storage.blobs import Blob
 
 if TYPE_CHECKING:
     import numpy as np
@@ -39,24 +39,24 @@ class Chunk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tensor:
+class LazyTensor:
     key: str  # Its name in the checkpoint.
     dtype: str
     shape: Shape
     chunks: Sequence[Chunk]
 
-    def rows(self, start: int, stop: int) -> "Tensor":
+    def rows(self, start: int, stop: int) -> "LazyTensor":
         chunks = [c.rows(start, stop) for c in self.chunks if c.offsets[0] < stop and start < c.offsets[0] + c.sizes[0]]
-        return Tensor(self.key, self.dtype, (stop - start, *self.shape[1:]), chunks)
+        return LazyTensor(self.key, self.dtype, (stop - start, *self.shape[1:]), chunks)
 
-    def unstack(self) -> list["Tensor"]:
+    def unstack(self) -> list["LazyTensor"]:
         """One tensor for each index of the first axis."""
         parts: list[list[Chunk]] = [[] for _ in range(self.shape[0])]
         for chunk in self.chunks:
             for index in range(chunk.offsets[0], chunk.offsets[0] + chunk.sizes[0]):
                 row = chunk.rows(index, index + 1)
                 parts[index].append(Chunk(row.offsets[1:], row.sizes[1:], row.block, row.origin))
-        return [Tensor(self.key, self.dtype, self.shape[1:], chunks) for chunks in parts]
+        return [LazyTensor(self.key, self.dtype, self.shape[1:], chunks) for chunks in parts]
 
     def read(self) -> "np.ndarray":
         """The elements' bits, as unsigned integers: NumPy has no bfloat16, and copying needs none."""
@@ -79,7 +79,7 @@ class Tensor:
         return words
 
 
-def concatenate(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+def concatenate(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
     first = parts[0]
     chunks: list[Chunk] = []
     length = 0
@@ -94,29 +94,29 @@ def concatenate(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
             )
         chunks += [chunk._replace(offsets=_shifted(chunk.offsets, axis, length)) for chunk in part.chunks]
         length += part.shape[axis]
-    return Tensor(first.key, first.dtype, (*first.shape[:axis], length, *first.shape[axis + 1 :]), chunks)
+    return LazyTensor(first.key, first.dtype, (*first.shape[:axis], length, *first.shape[axis + 1 :]), chunks)
 
 
-def dense_tensor(key: str, dtype: str, shape: Shape, data: Blob) -> Tensor:
+def dense_tensor(key: str, dtype: str, shape: Shape, data: Blob) -> LazyTensor:
     shape = checked_shape(key, shape)
     return strided_tensor(
         key, dtype, shape, Block(data.part(0, math.prod(shape) * item_size(key, dtype)), dense_strides(shape))
     )
 
 
-def zeros(dtype: str, shape: Shape) -> Tensor:
+def zeros(dtype: str, shape: Shape) -> LazyTensor:
     def fill(offset: int, buffer: memoryview) -> None:
         buffer[:] = bytes(len(buffer))
 
     return dense_tensor("zeros", dtype, shape, Blob("zeros", math.prod(shape) * ITEM_SIZES[dtype], fill))
 
 
-def strided_tensor(key: str, dtype: str, shape: Shape, block: Block) -> Tensor:
+def strided_tensor(key: str, dtype: str, shape: Shape, block: Block) -> LazyTensor:
     origin = (0,) * len(shape)
-    return Tensor(key, dtype, shape, [Chunk(origin, shape, lambda: block, origin)])
+    return LazyTensor(key, dtype, shape, [Chunk(origin, shape, lambda: block, origin)])
 
 
-def stored_tensor(key: str, dtype: str, shape: Shape, chunks: Sequence[Chunk]) -> Tensor:
+def stored_tensor(key: str, dtype: str, shape: Shape, chunks: Sequence[Chunk]) -> LazyTensor:
     """A tensor as a checkpoint describes it, once its chunks are seen to cover it exactly once."""
     # Boxes tile a box if and only if their corners, signed by inclusion and exclusion, cancel to its corners.
     corners: Counter[Shape] = Counter()
@@ -129,7 +129,7 @@ def stored_tensor(key: str, dtype: str, shape: Shape, chunks: Sequence[Chunk]) -
             f"The chunks of {key} do not cover its shape {list(shape)} exactly: one is missing or they overlap. "
             "Copy the checkpoint again, or use an earlier save."
         )
-    return Tensor(key, dtype, shape, chunks)
+    return LazyTensor(key, dtype, shape, chunks)
 
 
 def checked_shape(key: str, sizes: Sequence[int]) -> Shape:

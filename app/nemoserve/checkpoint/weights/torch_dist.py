@@ -5,19 +5,19 @@ import posixpath
 from functools import cache, partial
 from typing import Any
 
-from nemoserve.checkpoint.blobs import Blob, Tree
-from nemoserve.checkpoint.damage import malformed
 from nemoserve.checkpoint.weights.inventory import Inventory
 from nemoserve.checkpoint.weights.pickles import Record, load_pickle
 from nemoserve.checkpoint.weights.tensors import Block, Chunk, Shape, checked_shape, item_size, stored_tensor
 from nemoserve.checkpoint.weights.torch_save import TorchFile
 from nemoserve.errors import CheckpointError, UnsupportedError
+from nemoserve.storage.blobs import Blob, Tree
+from nemoserve.storage.damage import reporting_damage
 
 
 def read_torch_dist(folder: Tree) -> Inventory:
     inventory = Inventory("torch_dist")
     source = folder[".metadata"]
-    with malformed(source.name):
+    with reporting_damage(source.name):
         metadata = load_pickle(source.read(), source.name).state
         places = {
             (index.state["fqn"], _sizes(index.state["offset"])): place.state

@@ -5,11 +5,11 @@ import struct
 import zipfile
 from typing import Any
 
-from nemoserve.checkpoint.blobs import Blob
-from nemoserve.checkpoint.damage import malformed
 from nemoserve.checkpoint.weights.pickles import Record, load_pickle
-from nemoserve.checkpoint.weights.tensors import Block, Tensor, checked_shape, item_size, span, strided_tensor
+from nemoserve.checkpoint.weights.tensors import Block, LazyTensor, checked_shape, item_size, span, strided_tensor
 from nemoserve.errors import CheckpointError
+from nemoserve.storage.blobs import Blob
+from nemoserve.storage.damage import reporting_damage
 
 _STORAGE_TYPES = {"BFloat16": "bfloat16", "Half": "float16", "Float": "float32", "Byte": "uint8", "Char": "int8"}
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -27,11 +27,11 @@ class TorchFile:
             raise CheckpointError(
                 f"{blob.name} is truncated, damaged or not written by torch.save ({error}). Copy or download it again."
             ) from None
-        with malformed(blob.name):
+        with reporting_damage(blob.name):
             self.content: Any = load_pickle(self._entry("data.pkl").read(), blob.name)
 
-    def tensor(self, key: str, record: Record) -> Tensor:
-        with malformed(self._blob.name):
+    def tensor(self, key: str, record: Record) -> LazyTensor:
+        with reporting_damage(self._blob.name):
             if record.name.endswith("._rebuild_parameter"):
                 record = record.args[0]
             if not record.name.endswith(("._rebuild_tensor_v2", "._rebuild_tensor_v3")):

@@ -4,11 +4,19 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from nemoserve.checkpoint.blobs import Tree
-from nemoserve.checkpoint.damage import malformed
 from nemoserve.checkpoint.weights.inventory import Inventory
-from nemoserve.checkpoint.weights.tensors import Block, Chunk, Shape, Tensor, checked_shape, dense_strides, item_size
+from nemoserve.checkpoint.weights.tensors import (
+    Block,
+    Chunk,
+    LazyTensor,
+    Shape,
+    checked_shape,
+    dense_strides,
+    item_size,
+)
 from nemoserve.errors import CheckpointError, UnsupportedError
+from nemoserve.storage.blobs import Tree
+from nemoserve.storage.damage import reporting_damage
 
 _DTYPES = {"<f2": "float16", "<f4": "float32", "|u1": "uint8", "|i1": "int8", "<f8": "double", "<i8": "long"}
 
@@ -17,12 +25,12 @@ def read_zarr(folder: Tree) -> Inventory:
     inventory = Inventory("zarr")
     for key in sorted({path.split("/")[0] for path in folder if "/" in path}):
         if inventory.wants(key) and (header := folder.get(f"{key}/.zarray")):
-            with malformed(header.name):
+            with reporting_damage(header.name):
                 inventory.add(key, _tensor(folder, key))
     return inventory
 
 
-def _tensor(folder: Tree, key: str) -> Tensor:
+def _tensor(folder: Tree, key: str) -> LazyTensor:
     header = folder[f"{key}/.zarray"].json()
     if header.get("compressor") or header.get("filters") or header.get("order", "C") != "C":
         raise UnsupportedError(f"{key} is a compressed or reordered zarr array. Use the checkpoint as NeMo saved it.")
@@ -41,7 +49,7 @@ def _tensor(folder: Tree, key: str) -> Tensor:
         offsets = tuple(index * step for index, step in zip(position, full, strict=True))
         sizes = tuple(min(step, length - at) for step, length, at in zip(full, shape, offsets, strict=True))
         chunks.append(Chunk(offsets, sizes, partial(Block, data, dense_strides(full)), (0,) * len(shape)))
-    return Tensor(key, dtype, shape, chunks)
+    return LazyTensor(key, dtype, shape, chunks)
 
 
 def _grid(counts: list[int]) -> Iterator[Shape]:

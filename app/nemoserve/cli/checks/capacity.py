@@ -4,9 +4,9 @@ from nemoserve.cli.checks.findings import Findings
 from nemoserve.cli.common import size_text
 from nemoserve.config import Device, ModelArgs
 from nemoserve.engine.options import GPU_MEMORY_SHARE, cpu_kv_cache_bytes, lora_options
-from nemoserve.engine.shapes import ModelShape
+from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve_ray.hardware import Hardware
-from nemoserve_ray.placement import Placement, Resources, describe, total
+from nemoserve_ray.model.placement import Placement, Resources, describe, total
 
 
 def check_memory(args: ModelArgs, device: Device, shape: ModelShape, hardware: Hardware, findings: Findings) -> None:

@@ -4,21 +4,26 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from nemoserve.checkpoint import hub
-from nemoserve.checkpoint.archives import is_gzipped
-from nemoserve.checkpoint.blobs import Blob
-from nemoserve.checkpoint.locations import Located, locate, without_download
+from nemoserve.adapters.base import AdapterBase
+from nemoserve.adapters.planning import plan_adapter
+from nemoserve.adapters.sources import AdapterSource, conflict_message, list_sources
+from nemoserve.checkpoint.source import CheckpointSource, locate, without_download
 from nemoserve.cli.checks.findings import Findings, Target
 from nemoserve.cli.checks.paths import can_be_read, check_hub_id, local_path_hint
 from nemoserve.config import ModelArgs
-from nemoserve.conversion.adapters.base import Base
-from nemoserve.conversion.adapters.planning import plan_adapter
-from nemoserve.conversion.adapters.sources import Source, conflict_message, list_sources
-from nemoserve.conversion.planning import Options, make_plan, require_options_suit_hugging_face, resolve_options
+from nemoserve.conversion.model_plan import (
+    ConversionOptions,
+    plan_model,
+    require_options_suit_hugging_face,
+    resolve_options,
+)
+from nemoserve.engine.model_folder import conversion_options
 from nemoserve.engine.options import lora_options
-from nemoserve.engine.preparation import conversion_options
-from nemoserve.engine.shapes import ModelShape
+from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.errors import ConfigError, NemoserveError, SourceUnavailableError
+from nemoserve.storage import hub
+from nemoserve.storage.archives import is_gzipped
+from nemoserve.storage.blobs import Blob
 
 _MAX_GZIP_BYTES = 256 * 2**20  # Listing a gzipped archive inflates all of it.
 _LATER = "its shapes are checked when it starts"
@@ -30,7 +35,7 @@ class Model:
 
     shape: ModelShape | None = None
     why_no_shape: str = f"it was not read; {_LATER}"
-    base: Base | None = None  # What its adapters are checked against.
+    base: AdapterBase | None = None  # What its adapters are checked against.
     only_generates: bool = False
 
 
@@ -62,7 +67,7 @@ def read_model(args: ModelArgs, target: Target, findings: Findings) -> Model:
     return Model()
 
 
-def _hugging_face_model(located: Located, args: ModelArgs) -> Model:
+def _hugging_face_model(located: CheckpointSource, args: ModelArgs) -> Model:
     require_options_suit_hugging_face(located, conversion_options(args), args.weight_storage)
     if "://" in located.name:
         return Model(why_no_shape=f"it is in an object store; {_LATER}")
@@ -71,16 +76,18 @@ def _hugging_face_model(located: Located, args: ModelArgs) -> Model:
     architectures = json.loads((folder / "config.json").read_bytes()).get("architectures") or [""]
     # sentence-transformers marks an embedder by this file, whatever its architecture is called.
     only_generates = str(architectures[0]).endswith("ForCausalLM") and not (folder / "modules.json").exists()
-    return Model(shape, base=Base.from_folder(folder) if args.has_adapters else None, only_generates=only_generates)
+    return Model(
+        shape, base=AdapterBase.from_folder(folder) if args.has_adapters else None, only_generates=only_generates
+    )
 
 
-def _nemo_model(located: Located, args: ModelArgs) -> Model:
+def _nemo_model(located: CheckpointSource, args: ModelArgs) -> Model:
     content = located.content
     if isinstance(content, Blob) and content.size > _MAX_GZIP_BYTES and is_gzipped(content):
         return Model(why_no_shape=f"it is a large gzipped archive; {_LATER}")
-    plan = make_plan(located, conversion_options(args), for_listing=True)
+    plan = plan_model(located, conversion_options(args), for_listing=True)
     shape = ModelShape.from_config(plan.config, plan.weight_bytes)
-    return Model(shape, base=Base.from_plan(plan), only_generates=plan.task == "generate")
+    return Model(shape, base=AdapterBase.from_plan(plan), only_generates=plan.task == "generate")
 
 
 def check_adapters(args: ModelArgs, model: Model, target: Target, findings: Findings) -> None:
@@ -103,7 +110,9 @@ def check_adapters(args: ModelArgs, model: Model, target: Target, findings: Find
             continue
         try:
             if model.base and model.shape:
-                plan_adapter(located, model.base, Options(), max_rank=lora_options(args, model.shape)["max_lora_rank"])
+                plan_adapter(
+                    located, model.base, ConversionOptions(), max_rank=lora_options(args, model.shape)["max_lora_rank"]
+                )
         except SourceUnavailableError as error:
             findings.warn(error)
         except NemoserveError as error:
@@ -123,7 +132,7 @@ def _check_adapter_dir(args: ModelArgs, folder: str, target: Target, findings: F
             findings.warn(f"the adapter_dir {folder} does not exist yet.")
     for name, sources in sorted(claims.items()):
         if name in args.adapters:
-            sources = [*sources, Source(args.adapters[name], None, configured=True)]
+            sources = [*sources, AdapterSource(args.adapters[name], None, configured=True)]
         if len(sources) > 1:
             findings.mistake(f"args.adapter_dir: {conflict_message(name, sources)}")
 

@@ -4,11 +4,11 @@ import os
 import re
 from typing import Any
 
-from nemoserve.checkpoint.local import LocalStore
 from nemoserve.cli.checks.findings import Findings, Target
 from nemoserve.cli.checks.paths import exists_here
 from nemoserve.config import CHECKED_ENGINE_OPTIONS
 from nemoserve.errors import ConfigError
+from nemoserve.storage.disk import LocalStore
 
 _PLUGINS = ("tool_parser_plugin", "reasoning_parser_plugin")
 _BUILT_IN_TEMPLATE = re.compile(r"template_\w+\.jinja")  # vLLM ships some, and looks for them itself.

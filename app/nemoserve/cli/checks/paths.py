@@ -4,13 +4,13 @@ import os
 from difflib import get_close_matches
 from pathlib import Path
 
-from nemoserve.checkpoint import hub
-from nemoserve.checkpoint.faults import disk_fault
-from nemoserve.checkpoint.local import LocalStore
-from nemoserve.checkpoint.locations import store_of
+from nemoserve.checkpoint.source import store_of
 from nemoserve.cli.checks.findings import Findings, Target
 from nemoserve.config import ModelArgs, cache_root
 from nemoserve.errors import ConfigError, NemoserveError, SourceUnavailableError
+from nemoserve.storage import hub
+from nemoserve.storage.disk import LocalStore
+from nemoserve.storage.faults import disk_fault
 
 _HUB_TIMEOUT_S = 5
 

@@ -11,8 +11,8 @@ from ray.serve.schema import ServeDeploySchema
 from nemoserve.cli.checks.findings import Findings, Target
 from nemoserve.config import API_KEYS, IngressArgs, parse
 from nemoserve.errors import ConfigError, did_you_mean
-from nemoserve_ray.cards import CONVERTER, INGRESS, REPLICA, builder_name
 from nemoserve_ray.ingress.access import is_loopback, warnings_at_start
+from nemoserve_ray.model.deployment_info import CONVERTER, INGRESS, REPLICA, builder_name
 from nemoserve_ray.serve_config import TRITON_SERVICER
 from nemoserve_ray.serve_switches import LOCAL_SERVE_SWITCHES
 

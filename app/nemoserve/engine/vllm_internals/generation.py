@@ -17,11 +17,11 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
-from nemoserve.engine.bans import banned_tokens
-from nemoserve.engine.exchange import Generation, current_generation
+from nemoserve.engine.requests.asgi_call import Generation, current_generation
+from nemoserve.engine.requests.banned_tokens import banned_tokens
 from nemoserve.engine.vllm_internals.merging import merge_when_busy
 from nemoserve.engine.vllm_internals.sampler_limits import MAX_BIASED_TOKENS, require_within_sampler_limits
-from nemoserve.sampling import ADD_BOS, FIT_CONTEXT, NO_REPEAT_NGRAM_SIZE
+from nemoserve.protocol.sampling import ADD_BOS, FIT_CONTEXT, NO_REPEAT_NGRAM_SIZE
 
 Outputs = AsyncGenerator[Any, None]
 

@@ -28,7 +28,7 @@ def _register_load_format() -> None:
             pass
 
         def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
-            from nemoserve.conversion.direct import read_tensors
+            from nemoserve.conversion.in_memory import read_tensors
 
             def on_this_stage(name: str) -> bool:
                 return ".layers." not in name or not is_pp_missing_parameter(name, model)

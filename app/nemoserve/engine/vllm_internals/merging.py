@@ -7,7 +7,7 @@ An event costs more than a small model's token, and those of one frame reach the
 import time
 from typing import Any
 
-from nemoserve.engine.exchange import Generation, join_interval_s
+from nemoserve.engine.requests.asgi_call import Generation, join_interval_s
 
 _BUSY_REQUESTS = 8
 

@@ -23,12 +23,12 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
 
-from nemoserve.engine.calls import INFERENCE_PATHS, Stats
 from nemoserve.engine.vllm_internals.command_line import parse_options
 from nemoserve.engine.vllm_internals.engine_config import engine_config
 from nemoserve.engine.vllm_internals.generation import ResumableLLM, let_answers_end_with_the_context
 from nemoserve.engine.vllm_internals.statistics import LastStep, RayMetrics
 from nemoserve.errors import ArgumentError, RefusedError, ReplicaLostError
+from nemoserve.protocol.calls import INFERENCE_PATHS, EngineStats
 
 let_answers_end_with_the_context()
 
@@ -94,7 +94,7 @@ class VllmServer:
         self.not_resumable = "the model has a reasoning parser, middleware or logits processors" if stateful else None
 
     @property
-    def stats(self) -> Stats:
+    def stats(self) -> EngineStats:
         return self._last_step.stats
 
     @property

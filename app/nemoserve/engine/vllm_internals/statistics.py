@@ -8,7 +8,7 @@ from typing import Any
 from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.metrics.ray_wrappers import RayCounterWrapper, RayGaugeWrapper, RayPrometheusStatLogger
 
-from nemoserve.engine.calls import Stats
+from nemoserve.protocol.calls import EngineStats
 
 _FLUSH_S = 1
 _SAMPLED_SHARE = 1 / 32
@@ -18,11 +18,11 @@ _increases: Counter[RayCounterWrapper] = Counter()
 
 class LastStep(StatLoggerBase):
     def __init__(self) -> None:
-        self.stats = Stats()
+        self.stats = EngineStats()
 
     def record(self, scheduler_stats: Any, *_: Any, **__: Any) -> None:
         if step := scheduler_stats:
-            self.stats = Stats(step.num_running_reqs, step.num_waiting_reqs, step.kv_cache_usage)
+            self.stats = EngineStats(step.num_running_reqs, step.num_waiting_reqs, step.kv_cache_usage)
 
     def log_engine_initialized(self) -> None:
         pass

@@ -7,7 +7,7 @@ the replies of the others for those of its next calls.
 import os
 from typing import Any
 
-from nemoserve.engine.janitor import Janitor
+from nemoserve.engine.supervision.janitor import Janitor
 from nemoserve.engine.vector_math import settle_vector_math
 from nemoserve.engine.vllm_internals.cpu_lora import mend_cpu_lora
 from nemoserve.engine.vllm_internals.kv_zeroing import zero_windowed_layers_too
