@@ -1,4 +1,4 @@
-"""The model that an adapter is checked against."""
+"""The base model of an adapter: as much of it as is needed to check that the adapter fits."""
 
 import json
 import math
@@ -6,23 +6,24 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from nemoserve.checkpoint.source import hugging_face_weights
 from nemoserve.checkpoint.tokenizers.hugging_face import read_hugging_face
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
 from nemoserve.checkpoint.weights.tensors import Shape
-from nemoserve.conversion.manifest import MANIFEST_FILE, digest_of
+from nemoserve.conversion.manifest import MANIFEST_FILE, Manifest, Provenance, digest_of, provenance_of
 from nemoserve.conversion.model_plan import ModelPlan
 from nemoserve.conversion.shards import read_shard
 from nemoserve.errors import UnsupportedError
+from nemoserve.json_types import JsonObject
 from nemoserve.storage.blobs import Tree
 from nemoserve.storage.damage import reporting_damage
 from nemoserve.storage.disk import LocalStore
 
 # The linear layers inside the blocks. Engines differ over LoRA on embeddings, routers and experts.
-_ADAPTABLE = re.compile(r"(?!.*(expert|moe|\.gate\.|router))(.*\.\d+\..*)\.weight")
-# These do not change what a model computes.
+_ADAPTABLE_WEIGHT = re.compile(r"(?!.*(expert|moe|\.gate\.|router))(?P<module>.*\.\d+\..*)\.weight")
+# These keys of config.json do not change what a model computes.
 _INCIDENTAL_KEYS = (
     "architectures",
     "model_type",
@@ -31,80 +32,122 @@ _INCIDENTAL_KEYS = (
     "dtype",
     "transformers_version",
 )
+# What a config.json means when it leaves these out.
+_CONFIG_DEFAULTS = {"rope_scaling": None, "sliding_window": None, "is_causal": True}
 _TOKENIZER_NAME_KEYS = ("tokenizer.type", "tokenizer.pretrained_model_name", "tokenizer.tokenizer_model")
+# An adapter has a prompt format of its own, so corrections to its base's do not carry over.
+_PROMPT_SETTING_PREFIXES = ("data.", "add_bos")
 
 
 @dataclass(frozen=True)
 class AdapterBase:
-    config: dict[str, Any]
-    modules: dict[str, Shape]  # Those that may have an adapter, by name.
+    """A model's architecture, layer shapes and tokenizer, without its weights."""
+
+    config: JsonObject  # Its config.json.
+    modules: dict[str, Shape]  # The shape of each layer that may have an adapter, by name.
     tokenizer: Tokenizer
     tokenizer_name: str | None  # As its training config has it.
-    overrides: dict[str, Any]  # An adapter repeats its base's config, mistakes included.
+    overrides: JsonObject  # The user's corrections. An adapter repeats its base's training config, mistakes included.
 
     @classmethod
     def from_plan(cls, plan: ModelPlan) -> "AdapterBase":
+        """Describe a model that need not have been converted yet."""
         shapes = {target.name: target.shape for target in plan.weights.targets}
-        return cls._of(plan.config, shapes, plan.tokenizer, plan.provenance())
+        return cls._from_parts(plan.config, shapes, plan.tokenizer, provenance_of(plan))
 
     @classmethod
     def from_folder(cls, folder: Path) -> "AdapterBase":
+        """Describe the Hugging Face model in a local folder."""
         return cls.from_files(str(folder), LocalStore().tree(str(folder), 1))
 
     @classmethod
     def from_files(cls, name: str, files: Tree) -> "AdapterBase":
-        """Of a Hugging Face model, converted or not."""
+        """Describe a Hugging Face model, whether or not nemoserve wrote it. `name` is for messages."""
         shards = [files[path] for path in hugging_face_weights(files) if path.endswith(".safetensors")]
-        if not (shards or MANIFEST_FILE in files) or "tokenizer.json" not in files:
+        has_shapes = bool(shards) or MANIFEST_FILE in files
+        if not has_shapes or "tokenizer.json" not in files:
             raise UnsupportedError(
                 f"Adapters cannot be checked against {name}, which lacks safetensors weights or a tokenizer.json. "
                 "Save it again with a recent transformers."
             )
         with reporting_damage(name):
-            shapes = {key: shape for shard in shards for key, (_, shape, _) in read_shard(shard).items()}
-            manifest = files[MANIFEST_FILE].json() if MANIFEST_FILE in files else {}
-            shapes = shapes or {key: tuple(tensor["shape"]) for key, tensor in manifest["tensors"].items()}
-            return cls._of(files["config.json"].json(), shapes, read_hugging_face(files), manifest)
+            shapes = {key: tensor.shape for shard in shards for key, tensor in read_shard(shard).items()}
+            manifest = cast(Manifest, files[MANIFEST_FILE].json() if MANIFEST_FILE in files else {})
+            if not shapes:  # The folder leaves its weights in the checkpoint.
+                shapes = {key: tuple(tensor["shape"]) for key, tensor in manifest["tensors"].items()}
+            return cls._from_parts(files["config.json"].json(), shapes, read_hugging_face(files), manifest)
 
     @classmethod
-    def _of(
-        cls, config: dict[str, Any], shapes: dict[str, Shape], tokenizer: Tokenizer, manifest: dict[str, Any]
+    def _from_parts(
+        cls, config: JsonObject, shapes: dict[str, Shape], tokenizer: Tokenizer, provenance: Provenance
     ) -> "AdapterBase":
-        modules: dict[str, Shape] = {
-            match[2]: shape for key, shape in shapes.items() if len(shape) == 2 and (match := _ADAPTABLE.fullmatch(key))
-        }
-        choices = manifest.get("choices", {})
-        name = next((choices[key]["value"] for key in _TOKENIZER_NAME_KEYS if key in choices), None)
-        overrides = manifest.get("options", {}).get("overrides", {})
-        of_the_model = {key: value for key, value in overrides.items() if not key.startswith(("data.", "add_bos"))}
-        return cls(config, modules, tokenizer, name, of_the_model)
+        """`provenance` is empty for a model that nemoserve did not convert."""
+        return cls(
+            config=config,
+            modules=_adaptable_modules(shapes),
+            tokenizer=tokenizer,
+            tokenizer_name=_tokenizer_name(provenance),
+            overrides=_model_overrides(provenance),
+        )
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for bases that take the same adapters, whatever their weights."""
+        """A digest that is equal for bases that take the same adapters, whatever their weights."""
         config = {key: value for key, value in self.config.items() if key not in _INCIDENTAL_KEYS}
         return digest_of([config, self.modules, self.tokenizer.ids, self.tokenizer_name, self.overrides])
 
-    def differences(self, config: dict[str, Any]) -> list[str]:
-        """Where the `config.json` of the model that an adapter recorded says otherwise than this one."""
-        own: dict[str, Any] = {"rope_scaling": None, "sliding_window": None, "is_causal": True}
-        own |= {key: value for key, value in self.config.items() if value is not None}
-        if rope := dict(own.get("rope_parameters") or {}):  # The spelling of transformers 5.
-            own |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-            own["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
-        if own["model_type"] == "gemma":  # Its first configs say "gelu" and mean the tanh form.
-            own.pop("hidden_act", None)
+    def differences(self, config: JsonObject) -> list[str]:
+        """Describe each setting in which `config`, of the model that an adapter was trained on, differs from ours."""
+        base_config = _normalized_config(self.config)
+        compared_keys = [key for key in config if key in base_config and key not in _INCIDENTAL_KEYS]
         return [
-            f"{key} is {json.dumps(value)} in the adapter and {json.dumps(own[key])} in the base"
-            for key, value in config.items()
-            if key in own and key not in _INCIDENTAL_KEYS and not _same(value, own[key])
+            f"{key} is {json.dumps(config[key])} in the adapter and {json.dumps(base_config[key])} in the base"
+            for key in compared_keys
+            if not _is_same_setting(config[key], base_config[key])
         ]
 
 
-def _same(recorded: Any, own: Any) -> bool:
-    if isinstance(recorded, dict) and isinstance(own, dict):
-        own = {"rope_type": own.get("type")} | own
-        return all(_same(value, own.get(key)) for key, value in recorded.items())
-    if isinstance(recorded, float) and isinstance(own, int | float):
-        return math.isclose(recorded, own, rel_tol=1e-6)
-    return bool(recorded == own)
+def _adaptable_modules(shapes: dict[str, Shape]) -> dict[str, Shape]:
+    modules: dict[str, Shape] = {}
+    for name, shape in shapes.items():
+        match = _ADAPTABLE_WEIGHT.fullmatch(name)
+        if match and len(shape) == 2:
+            modules[match["module"]] = shape
+    return modules
+
+
+def _tokenizer_name(provenance: Provenance) -> str | None:
+    choices = provenance.get("choices", {})
+    for key in _TOKENIZER_NAME_KEYS:
+        if key in choices:
+            return cast(str | None, choices[key]["value"])
+    return None
+
+
+def _model_overrides(provenance: Provenance) -> JsonObject:
+    overrides: JsonObject = provenance.get("options", {}).get("overrides", {})
+    return {key: value for key, value in overrides.items() if not key.startswith(_PROMPT_SETTING_PREFIXES)}
+
+
+def _normalized_config(config: JsonObject) -> JsonObject:
+    """Spell a config.json as nemoserve would have written it, whichever version of transformers did."""
+    normalized: JsonObject = _CONFIG_DEFAULTS | {key: value for key, value in config.items() if value is not None}
+    rope = dict(normalized.get("rope_parameters") or {})  # The spelling of transformers 5.
+    if rope:
+        for key in ("rope_theta", "partial_rotary_factor"):
+            if key in rope:
+                normalized[key] = rope.pop(key)
+        is_scaled = rope.get("rope_type", "default") != "default"
+        normalized["rope_scaling"] = rope if is_scaled else None
+    if normalized["model_type"] == "gemma":  # Its first configs say "gelu" and mean the tanh form.
+        normalized.pop("hidden_act", None)
+    return normalized
+
+
+def _is_same_setting(in_adapter: object, in_base: object) -> bool:
+    if isinstance(in_adapter, dict) and isinstance(in_base, dict):
+        base_values = {"rope_type": in_base.get("type")} | in_base  # Older configs call it "type".
+        return all(_is_same_setting(value, base_values.get(key)) for key, value in in_adapter.items())
+    if isinstance(in_adapter, float) and isinstance(in_base, int | float):
+        return math.isclose(in_adapter, in_base, rel_tol=1e-6)
+    return in_adapter == in_base

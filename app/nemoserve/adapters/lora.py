@@ -3,35 +3,39 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, SupportsFloat, cast
 
 from nemoserve.adapters.base import AdapterBase
 from nemoserve.checkpoint.prompts import PromptFormat
 from nemoserve.checkpoint.training_config import number
 from nemoserve.checkpoint.weights.tensors import LazyTensor
 from nemoserve.errors import UnsupportedError
+from nemoserve.json_types import JsonObject
 
 
 class Pair(NamedTuple):
-    """The module's weight grows by `scale * b @ a`."""
+    """The two LoRA matrices of one linear layer. The layer's weight grows by `scale * b @ a`."""
 
-    a: LazyTensor
-    b: LazyTensor
+    a: LazyTensor  # Of shape (rank, inputs).
+    b: LazyTensor  # Of shape (outputs, rank).
 
 
 @dataclass(frozen=True)
 class Lora:
-    kind: str
+    """An adapter whose settings have been read, and whose matrices have been found but not read yet."""
+
+    kind: str  # What trained it: "PEFT", or the dialect of its training config, such as "NeMo 2".
     rank: int
     scale: float
     pairs: dict[str, Pair]  # By the name of the base's module.
-    peft_config: dict[str, Any]
+    peft_config: JsonObject  # Its adapter_config.json.
     prompt: PromptFormat  # Its template never spells BOS, which the base's tokenizer might not read as a token.
-    sources: dict[str, list[str]]  # Source key -> the modules that it went into.
-    dropped: dict[str, str]
-    stored: list[Pair]  # As the source has them, before any splitting or joining.
+    sources: dict[str, list[str]]  # For each tensor of the source, the modules that it went into.
+    dropped: dict[str, str]  # For each tensor of the source that was left out, the reason.
+    stored: list[Pair]  # The matrices as the source has them, before any splitting or joining.
 
     def check_against(self, base: AdapterBase) -> None:
+        """Refuse the adapter unless each of its pairs is for a layer that the base has, and fits that layer's shape."""
         if not self.pairs:
             raise UnsupportedError("The adapter holds no LoRA weights. Check that it was saved after training.")
         for module, (a, b) in self.pairs.items():
@@ -40,26 +44,28 @@ class Lora:
                     f"{a.key} lands on {module}, which is not an attention or MLP layer of the base. "
                     "Use the base that it was trained on, or merge it into that base."
                 )
-            rows, columns = base.modules[module]
-            if (a.shape, b.shape) != ((self.rank, columns), (rows, self.rank)):
+            outputs, inputs = base.modules[module]
+            if a.shape != (self.rank, inputs) or b.shape != (outputs, self.rank):
                 raise UnsupportedError(
                     f"The adapter of {module} has the shapes {list(a.shape)} and {list(b.shape)}, but rank {self.rank} "
-                    f"on this base calls for {[self.rank, columns]} and {[rows, self.rank]}. "
+                    f"on this base calls for {[self.rank, inputs]} and {[outputs, self.rank]}. "
                     "Use the base that it was trained on."
                 )
 
 
-def read_alpha(value: Any) -> float:
+def read_alpha(value: object) -> float:
+    """Check a config's value for LoRA's alpha, which must be a finite number."""
     with suppress(TypeError, ValueError, OverflowError):  # `number` names what else is wrong with it.
-        if not math.isfinite(float(value)):
+        if not math.isfinite(float(cast(SupportsFloat, value))):
             raise UnsupportedError(
                 f"The adapter's lora_alpha is {value}. Set it to the number that it was trained with."
             )
     return number(value)
 
 
-def not_plain_lora(what: str) -> UnsupportedError:
+def not_plain_lora(feature: str) -> UnsupportedError:
+    """The error for an adapter that uses another method than LoRA, or a variant of it."""
     return UnsupportedError(
-        f"The adapter uses {what}, and only plain LoRA can be served. Merge it into its base where it was trained, "
+        f"The adapter uses {feature}, and only plain LoRA can be served. Merge it into its base where it was trained, "
         "or train it again as plain LoRA."
     )

@@ -1,4 +1,4 @@
-"""Adapters that PEFT saved. They are checked, and otherwise taken as they are."""
+"""Read an adapter that Hugging Face's PEFT library saved. It is checked, and otherwise taken as it is."""
 
 import json
 import math
@@ -13,59 +13,114 @@ from nemoserve.checkpoint.weights.tensors import LazyTensor, dense_tensor
 from nemoserve.checkpoint.weights.torch_save import TorchFile
 from nemoserve.conversion.shards import DTYPE_CODES, read_shard
 from nemoserve.errors import CheckpointError, UnsupportedError
-from nemoserve.storage.blobs import Tree
+from nemoserve.json_types import JsonObject
+from nemoserve.storage.blobs import Blob, Tree
 from nemoserve.storage.damage import reporting_damage
 
-CONFIG_FILE, WEIGHTS_FILE, PROMPT_FILE = "adapter_config.json", "adapter_model.safetensors", "prompt_format.json"
-PREFIX = "base_model.model."
-# Each changes the update in a way that vLLM refuses or, worse, passes over.
-_VARIANTS = """use_dora use_qalora use_bdlora lora_bias rank_pattern alpha_pattern modules_to_save layer_replication
-    target_parameters trainable_token_indices alora_invocation_tokens arrow_config fan_in_fan_out""".split()
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+PROMPT_FILE = "prompt_format.json"  # PEFT has no such file: nemoserve adds it to the adapters that it converts.
+TENSOR_PREFIX = "base_model.model."
+
+_TORCH_WEIGHTS_FILE = "adapter_model.bin"
+_LORA_TENSOR = re.compile(rf"{TENSOR_PREFIX}(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
+_DTYPE_BY_CODE = {code: name for name, code in DTYPE_CODES.items()}
+# Each of these settings changes the update in a way that vLLM refuses or, worse, passes over.
+_VARIANT_SETTINGS = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "rank_pattern",
+    "alpha_pattern",
+    "modules_to_save",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "fan_in_fan_out",
+)
 _INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
 def read_peft(files: Tree) -> Lora:
+    """Read the adapter among these files, and refuse it unless it is plain LoRA."""
     with reporting_damage(files[CONFIG_FILE].name):
-        config = dict(json.loads(files[CONFIG_FILE].text()))  # As PEFT does, which also writes NaN.
-        if config.get("peft_type") != "LORA":
-            raise not_plain_lora(f"PEFT's {config.get('peft_type')}")
-        variants = [name for name in _VARIANTS if config.get(name)]
-        variants += ["bias"] * (config.get("bias", "none") != "none")
-        variants += ["init_lora_weights"] * (config.get("init_lora_weights") not in _INITS_THAT_KEEP_THE_BASE)
-        if variants:
-            raise not_plain_lora(f"{variants[0]}={config[variants[0]]!r:.80}")
+        config = dict(json.loads(files[CONFIG_FILE].text()))  # With `json` as PEFT does, which also writes NaN.
+        _require_plain_lora(config)
         rank = count(config["r"])
-        scale = read_alpha(config["lora_alpha"]) / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        prompt = _prompt_format(files)
-    halves: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
-    for key, tensor in _tensors(files).items():
-        if not (match := re.fullmatch(rf"{PREFIX}(.+)\.lora_([AB])\.weight", key)):
+        alpha_divisor = math.sqrt(rank) if config.get("use_rslora") else rank
+        scale = read_alpha(config["lora_alpha"]) / alpha_divisor
+        prompt = _read_prompt_format(files)
+    pairs = _pair_up(_read_tensors(files))
+    return Lora(
+        kind="PEFT",
+        rank=rank,
+        scale=scale,
+        pairs=pairs,
+        peft_config=config,
+        prompt=prompt,
+        sources={tensor.key: [module] for module, pair in pairs.items() for tensor in pair},
+        dropped={},
+        stored=list(pairs.values()),
+    )
+
+
+def _require_plain_lora(config: JsonObject) -> None:
+    if config.get("peft_type") != "LORA":
+        raise not_plain_lora(f"PEFT's {config.get('peft_type')}")
+    unsupported = [name for name in _VARIANT_SETTINGS if config.get(name)]
+    if config.get("bias", "none") != "none":
+        unsupported.append("bias")
+    if config.get("init_lora_weights") not in _INITS_THAT_KEEP_THE_BASE:
+        unsupported.append("init_lora_weights")
+    if unsupported:
+        setting = unsupported[0]
+        raise not_plain_lora(f"{setting}={config[setting]!r:.80}")
+
+
+def _pair_up(tensors: dict[str, LazyTensor]) -> dict[str, Pair]:
+    """Match each module's A with its B."""
+    sides_by_module: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        match = _LORA_TENSOR.fullmatch(key)
+        if not match:
             raise UnsupportedError(
                 f"{key} is not a LoRA matrix of a linear layer. Merge the adapter into its base with PEFT."
             )
-        halves[match[1]][match[2]] = tensor
-    if lone := next((module for module, found in halves.items() if len(found) < 2), None):
-        raise CheckpointError(f"The adapter of {lone} lacks one of its two matrices. Copy the adapter again.")
-    pairs = {module: Pair(found["A"], found["B"]) for module, found in sorted(halves.items())}
-    sources = {tensor.key: [module] for module, pair in pairs.items() for tensor in pair}
-    return Lora("PEFT", rank, scale, pairs, config, prompt, sources, dropped={}, stored=list(pairs.values()))
+        sides_by_module[match["module"]][match["side"]] = tensor
+    for module, sides in sides_by_module.items():
+        if sides.keys() != {"A", "B"}:
+            raise CheckpointError(f"The adapter of {module} lacks one of its two matrices. Copy the adapter again.")
+    return {module: Pair(sides["A"], sides["B"]) for module, sides in sorted(sides_by_module.items())}
 
 
-def _tensors(files: Tree) -> dict[str, LazyTensor]:
-    if file := files.get(WEIGHTS_FILE):
-        file.refuse_lfs_pointer()
-        dtypes = {code: name for name, code in DTYPE_CODES.items()}
-        with reporting_damage(file.name):
-            stored = read_shard(file).items()
-            return {key: dense_tensor(key, dtypes.get(code, code), shape, data) for key, (code, shape, data) in stored}
-    if file := files.get("adapter_model.bin"):
-        saved = TorchFile(file)
-        with reporting_damage(file.name):
-            return {key: saved.tensor(key, record) for key, record in saved.content.items()}
+def _read_tensors(files: Tree) -> dict[str, LazyTensor]:
+    if WEIGHTS_FILE in files:
+        return _read_safetensors(files[WEIGHTS_FILE])
+    if _TORCH_WEIGHTS_FILE in files:
+        return _read_torch_save(files[_TORCH_WEIGHTS_FILE])
     raise CheckpointError(f"{WEIGHTS_FILE} is missing beside {files[CONFIG_FILE].name}. Copy the whole adapter again.")
 
 
-def _prompt_format(files: Tree) -> PromptFormat:
-    if PROMPT_FILE in files:  # An adapter that nemoserve converted.
+def _read_safetensors(file: Blob) -> dict[str, LazyTensor]:
+    file.refuse_lfs_pointer()
+    tensors = {}
+    with reporting_damage(file.name):
+        for key, stored in read_shard(file).items():
+            dtype = _DTYPE_BY_CODE.get(stored.dtype_code, stored.dtype_code)
+            tensors[key] = dense_tensor(key, dtype, stored.shape, stored.data)
+    return tensors
+
+
+def _read_torch_save(file: Blob) -> dict[str, LazyTensor]:
+    saved = TorchFile(file)
+    with reporting_damage(file.name):
+        return {key: saved.tensor(key, record) for key, record in saved.content.items()}
+
+
+def _read_prompt_format(files: Tree) -> PromptFormat:
+    if PROMPT_FILE in files:
         return PromptFormat.from_json(files[PROMPT_FILE].json())
     return PromptFormat(chat_template=read_chat_template(files))

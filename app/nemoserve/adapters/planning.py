@@ -1,9 +1,8 @@
-"""Plan an adapter's folder, or a model with the adapter folded in."""
+"""Plan the conversion of an adapter into a folder that PEFT and vLLM load."""
 
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from nemoserve.adapters import peft
 from nemoserve.adapters.base import AdapterBase
@@ -14,8 +13,8 @@ from nemoserve.checkpoint.reader import open_checkpoint
 from nemoserve.checkpoint.source import CheckpointSource
 from nemoserve.checkpoint.training_config import TrainingConfig
 from nemoserve.conversion.hf_files import to_json
-from nemoserve.conversion.mapping import LoraUpdate, MappedWeights, TargetTensor
-from nemoserve.conversion.model_plan import ConversionOptions, ModelPlan, read_training_config
+from nemoserve.conversion.mapping import MappedWeights, TargetTensor
+from nemoserve.conversion.model_plan import ConversionOptions, read_training_config
 from nemoserve.conversion.plan import ConversionPlan
 from nemoserve.conversion.shards import Shard
 from nemoserve.errors import ConfigError, UnsupportedError
@@ -23,6 +22,8 @@ from nemoserve.errors import ConfigError, UnsupportedError
 
 @dataclass(frozen=True)
 class AdapterPlan(ConversionPlan):
+    """The plan of an adapter's folder."""
+
     options: ConversionOptions
     lora: Lora
     settings: TrainingConfig | None  # PEFT records no training config.
@@ -36,28 +37,47 @@ class AdapterPlan(ConversionPlan):
         prompt = {"format_version": PromptFormat.FORMAT_VERSION, **asdict(self.lora.prompt)}
         return {peft.CONFIG_FILE: to_json(self.lora.peft_config), peft.PROMPT_FILE: to_json(prompt)}
 
-    def provenance(self) -> dict[str, Any]:
+    def provenance(self) -> dict[str, object]:
         return {"adapter": {"dialect": self.lora.kind, "rank": self.lora.rank}, "options": self.options.record()}
 
 
 def plan_adapter(
-    located: CheckpointSource,
+    source: CheckpointSource,
     base: AdapterBase,
     options: ConversionOptions,
     scratch: Path | None = None,
     max_rank: int | None = None,
 ) -> AdapterPlan:
-    container = open_checkpoint(located, scratch)
-    settings = None
-    if peft.CONFIG_FILE in container.files:
+    """Read a NeMo or PEFT adapter, and refuse it unless it fits `base`. The values of its matrices are not checked."""
+    checkpoint = open_checkpoint(source, scratch)
+    if peft.CONFIG_FILE in checkpoint.files:
         if options.training_config is not None:
-            raise ConfigError(f"{located.name} is a PEFT adapter, which takes no `training_config`. Leave it out.")
-        lora = peft.read_peft(container.files)
-        if all(f"model.{module}" in base.modules for module in lora.pairs):  # Trained on the base without its head.
-            lora = replace(lora, pairs={f"model.{module}": pair for module, pair in lora.pairs.items()})
+            raise ConfigError(f"{source.name} is a PEFT adapter, which takes no `training_config`. Leave it out.")
+        training_config = None
+        lora = _with_module_names_of(base, peft.read_peft(checkpoint.files))
     else:
-        settings = read_training_config(container, replace(options, overrides={**base.overrides, **options.overrides}))
-        lora = read_nemo_lora(container, settings, base)
+        overrides = {**base.overrides, **options.overrides}
+        training_config = read_training_config(checkpoint, replace(options, overrides=overrides))
+        lora = read_nemo_lora(checkpoint, training_config, base)
+    _require_servable(lora, base, max_rank)
+    return AdapterPlan(
+        weights=MappedWeights(_target_tensors(lora, options.dtype), lora.dropped, claims=lora.sources),
+        remote=any(blob.remote for blob in checkpoint.files.values()),
+        options=options,
+        lora=lora,
+        settings=training_config,
+    )
+
+
+def _with_module_names_of(base: AdapterBase, lora: Lora) -> Lora:
+    """An adapter that was trained on the base without its head lacks the "model." in its module names."""
+    prefixed_pairs = {f"model.{module}": pair for module, pair in lora.pairs.items()}
+    if all(module in base.modules for module in prefixed_pairs):
+        return replace(lora, pairs=prefixed_pairs)
+    return lora
+
+
+def _require_servable(lora: Lora, base: AdapterBase, max_rank: int | None) -> None:
     lora.check_against(base)
     if max_rank is not None and lora.rank > max_rank:
         raise UnsupportedError(
@@ -68,33 +88,13 @@ def plan_adapter(
         raise UnsupportedError(
             "The adapter records add_bos, but the base has no BOS token. Use the base that it was trained on."
         )
-    targets = [
-        TargetTensor(f"{peft.PREFIX}{module}.lora_{side}.weight", tensor, options.dtype or tensor.dtype)
-        for module, pair in sorted(lora.pairs.items())
-        for side, tensor in zip("AB", pair, strict=True)
-    ]
-    remote = any(blob.remote for blob in container.files.values())
-    return AdapterPlan(MappedWeights(targets, lora.dropped, claims=lora.sources), remote, options, lora, settings)
 
 
-def merged(plan: ModelPlan, lora: Lora) -> ModelPlan:
-    def with_update(target: TargetTensor) -> TargetTensor:
-        if not (pair := lora.pairs.get(target.name.removesuffix(".weight"))):
-            return target
-        # Rounding the sum to 16 bits would lose much of a small update, so that is done only when asked for.
-        return replace(target, dtype=plan.options.dtype or "float32", update=LoraUpdate(*pair, lora.scale))
-
-    weights = replace(
-        plan.weights,
-        targets=[with_update(target) for target in plan.weights.targets],
-        dropped=plan.weights.dropped | {f"adapter: {key}": why for key, why in lora.dropped.items()},
-        claims=plan.weights.claims | {f"adapter: {key}": modules for key, modules in lora.sources.items()},
-    )
-    add_bos = plan.prompt.add_bos if lora.prompt.add_bos is None else lora.prompt.add_bos
-    prompt = replace(plan.prompt, add_bos=add_bos)
-    if template := lora.prompt.chat_template:
-        prompt = PromptFormat(
-            ("{{- bos_token -}}" if lora.prompt.add_bos else "") + template, add_bos, lora.prompt.stops
-        )
-    plan.settings.choose("merged adapter", {"dialect": lora.kind, "rank": lora.rank}, "given")
-    return replace(plan, weights=weights, prompt=prompt)
+def _target_tensors(lora: Lora, dtype: str | None) -> list[TargetTensor]:
+    """The adapter's matrices under the names that PEFT gives them."""
+    targets = []
+    for module, pair in sorted(lora.pairs.items()):
+        for side, tensor in (("A", pair.a), ("B", pair.b)):
+            name = f"{peft.TENSOR_PREFIX}{module}.lora_{side}.weight"
+            targets.append(TargetTensor(name, tensor, dtype or tensor.dtype))
+    return targets

@@ -1,4 +1,4 @@
-"""An adapter's numbers must be finite in the engine. A NaN there reaches the requests that share its batch."""
+"""Check that an adapter's numbers stay finite in the engine. A NaN there reaches the requests that share its batch."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -7,40 +7,55 @@ import numpy as np
 
 from nemoserve.adapters.lora import Lora
 from nemoserve.checkpoint.weights.tensors import LazyTensor
-from nemoserve.conversion.streaming import number_type, values_of
+from nemoserve.conversion.streaming import numpy_dtype, read_as_float32
 from nemoserve.errors import UnsupportedError
 
 _READERS = 8  # An adapter is many small tensors, so in an object store the round trips are what takes time.
 
 
 def require_finite(lora: Lora, dtype: str) -> None:
-    """vLLM casts both matrices to `dtype`, and then multiplies the second by the adapter's scale in place."""
-    scaled = [(tensor, scale) for a, b in lora.stored for tensor, scale in ((a, 1.0), (b, lora.scale))]
+    """Refuse an adapter that holds a NaN or an infinity, or would once vLLM has loaded it.
+
+    vLLM casts both matrices to `dtype`, and then multiplies the second by the adapter's scale in place.
+    """
+    tensors: list[LazyTensor] = []
+    scales: list[float] = []
+    for pair in lora.stored:
+        tensors += [pair.a, pair.b]
+        scales += [1.0, lora.scale]
     with ThreadPoolExecutor(_READERS) as pool:
-        peaks = list(pool.map(_largest_magnitude, [tensor for tensor, _ in scaled]))
-    for (tensor, scale), peak in zip(scaled, peaks, strict=True):
-        if not math.isfinite(peak):
-            raise UnsupportedError(
-                f"{tensor.key} holds {'a NaN' if math.isnan(peak) else 'an infinity'}, so the training probably "
-                "diverged. Use an earlier save of the adapter."
-            )
-        if _overflows(peak, scale, dtype):
-            when_scaled = "" if _overflows(peak, 1.0, dtype) else f" once it is scaled by alpha / rank = {scale:g}"
-            wider = ", or set `dtype` to bfloat16 or float32" if dtype == "float16" else ""
-            raise UnsupportedError(
-                f"{tensor.key} holds a value of size {peak:g}, which is too large for {dtype}{when_scaled}. "
-                f"Use an earlier save of the adapter{wider}."
-            )
+        magnitudes = list(pool.map(_largest_magnitude, tensors))
+    for tensor, magnitude, scale in zip(tensors, magnitudes, scales, strict=True):
+        _require_in_range(tensor.key, magnitude, scale, dtype)
 
 
 def _largest_magnitude(tensor: LazyTensor) -> float:
-    """NaN if there is one."""
-    return float(np.abs(values_of(tensor)).max())
+    """The largest absolute value in the tensor, or NaN if it holds one."""
+    return float(np.abs(read_as_float32(tensor)).max())
+
+
+def _require_in_range(key: str, magnitude: float, scale: float, dtype: str) -> None:
+    if not math.isfinite(magnitude):
+        bad_value = "a NaN" if math.isnan(magnitude) else "an infinity"
+        raise UnsupportedError(
+            f"{key} holds {bad_value}, so the training probably diverged. Use an earlier save of the adapter."
+        )
+    if _overflows(magnitude, scale, dtype):
+        when_scaled = "" if _overflows(magnitude, 1.0, dtype) else f" once it is scaled by alpha / rank = {scale:g}"
+        other_remedy = ", or set `dtype` to bfloat16 or float32" if dtype == "float16" else ""
+        raise UnsupportedError(
+            f"{key} holds a value of size {magnitude:g}, which is too large for {dtype}{when_scaled}. "
+            f"Use an earlier save of the adapter{other_remedy}."
+        )
 
 
 def _overflows(value: float, scale: float, dtype: str) -> bool:
-    def rounded(number: np.ndarray) -> np.ndarray:
-        return number.astype(number_type(dtype)).astype(np.float32)
-
+    """Round as vLLM does: once when it loads the value, and once more when it has scaled it."""
     with np.errstate(over="ignore", invalid="ignore"):
-        return not np.isfinite(rounded(rounded(np.array([value])) * np.float32(scale))).all()
+        loaded = _round_to(dtype, np.array([value]))
+        scaled = _round_to(dtype, loaded * np.float32(scale))
+    return not np.isfinite(scaled).all()
+
+
+def _round_to(dtype: str, values: np.ndarray) -> np.ndarray:
+    return values.astype(numpy_dtype(dtype)).astype(np.float32)

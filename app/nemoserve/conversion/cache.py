@@ -1,20 +1,12 @@
-"""The conversion cache: folders named by their content, published by rename, and never changed afterwards.
+"""The conversion cache: a checkpoint is converted once, and every later start on any node finds the result.
 
-v1/models/<plan>-<weights>/   a model. <plan> digests all but the weights' bytes, and <weights> digests those
-                              (or, in a folder that leaves them in the checkpoint, where they are: see `direct`)
-v1/adapters/<scope>/          the adapters of one served model: see `adapters.store`
-v1/sources/<fingerprint>      which model these files, unchanged since, and these options gave
-v1/staging/<plan>/            a conversion under way, or the remains of a killed one
-v1/locks/                     a lock for each plan, and a lease and a reservation for each model
+Its folders are named by their content, published by rename, and never changed afterwards. `cache_layout` has the map.
 """
 
 import fcntl
-import json
 import os
-import shutil
-import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,44 +14,35 @@ from typing import IO
 
 from blake3 import blake3
 
-from nemoserve.checkpoint.source import MODULE_FILE, CheckpointSource, locate, stamps
+from nemoserve.checkpoint.source import CheckpointSource, locate
 from nemoserve.config import WeightStorage
+from nemoserve.conversion.cache_layout import CacheLayout
 from nemoserve.conversion.in_memory import write_without_weights
 from nemoserve.conversion.manifest import build_manifest, digest_of, may_be_garbled
+from nemoserve.conversion.mirroring import write_mirror
 from nemoserve.conversion.model_plan import ConversionOptions, ModelPlan, plan_model, require_options_suit_hugging_face
+from nemoserve.conversion.progress import Progress
+from nemoserve.conversion.pruning import CacheEntry, list_entries, prune_cache
+from nemoserve.conversion.source_records import SourceRecord, read_source_record, source_key, write_source_record
 from nemoserve.conversion.streaming import stream_weights
-from nemoserve.conversion.writing import Progress, durable_file, require_space, write_plan, writing_to
+from nemoserve.conversion.writing import write_plan
 from nemoserve.errors import NoSpaceError
-from nemoserve.storage.blobs import Blob, Tree
-
-LAYOUT = "v1"
-# Raise it when a correction changes what the same source converts to, so that sources are looked at afresh.
-CONVERTER_REVISION = 1
-RESERVATION_S = 600
-_COPY_BYTES = 16 * 2**20
+from nemoserve.storage.publishing import publish_or_repair, staging_folder, writing_to
 
 
 @dataclass(frozen=True)
 class PreparedModel:
+    """A folder that vLLM can load."""
+
     folder: Path
     converted: bool  # False for a hit, and for a model that needs no conversion.
 
 
-@dataclass(frozen=True)
-class CacheEntry:
-    folder: Path
-    size: int
-    last_used: float
-    in_use: bool
-    sources: list[str]
-
-
 class Cache:
+    """The cache under one root folder, which many processes may use at once."""
+
     def __init__(self, root: Path) -> None:
-        self._root = root.expanduser().absolute()
-        self._models, self._adapters, self._sources, self._staging, self._locks = (
-            self._root / LAYOUT / name for name in ("models", "adapters", "sources", "staging", "locks")
-        )
+        self._layout = CacheLayout(root)
 
     def prepare(
         self,
@@ -68,205 +51,153 @@ class Cache:
         progress: Progress | None = None,
         storage: WeightStorage = "cache",
     ) -> PreparedModel:
-        """A folder that vLLM loads: the checkpoint's own if it is one already, else its conversion."""
-        located = locate(checkpoint, accept_hugging_face=True)
-        if located.hugging_face:
-            require_options_suit_hugging_face(located, options, storage)
-            if "://" not in located.name:
-                return PreparedModel(Path(located.name), converted=False)
-        source = self._sources / _source_key(located, options, storage)
-        with writing_to(self._root):
-            for folder in (self._models, self._sources, self._staging, self._locks):
+        """Return a folder that vLLM loads: the checkpoint's own if it is one already, else its conversion.
+
+        `storage` says where the converted weights go. With "cache" they are written unless they are there already,
+        and with "file" they are written again in any case. With "memory" they stay in the checkpoint. "auto" is
+        "cache" where they fit on the disk, and "memory" where they do not.
+        """
+        source = locate(checkpoint, accept_hugging_face=True)
+        if source.hugging_face:
+            require_options_suit_hugging_face(source, options, storage)
+            if "://" not in source.name:
+                return PreparedModel(Path(source.name), converted=False)
+        layout = self._layout
+        key = source_key(source, options, storage)
+        with writing_to(layout.root):
+            for folder in (layout.models, layout.sources, layout.staging, layout.locks):
                 folder.mkdir(parents=True, exist_ok=True)
-            with self._locked(source.name):
-                remembered = _read_source(source).get("model")
-                if remembered and not located.hugging_face and may_be_garbled(self._models / remembered):
-                    remembered = None
-                if remembered and storage != "file" and self._touch(self._models / remembered):
-                    return PreparedModel(self._models / remembered, converted=False)
-                if located.hugging_face:
-                    prepared = self._mirror(located, source.name)
+            with layout.lock(key):
+                recorded_folder = None if storage == "file" else self._recorded_folder(key, source)
+                if recorded_folder is not None:
+                    return PreparedModel(recorded_folder, converted=False)
+                if source.hugging_face:
+                    prepared = self._publish(key, source, partial(write_mirror, source))
                 elif storage == "memory":
-                    plan = plan_model(located, options, scratch=self._staging)
-                    prepared = self._publish(
-                        source.name, located, partial(write_without_weights, plan, checkpoint, located)
-                    )
+                    plan = plan_model(source, options, scratch=layout.staging)
+                    prepared = self._publish(key, source, partial(write_without_weights, plan, checkpoint, source))
                 else:
                     try:
-                        prepared = self._convert(located, options, progress, reuse=storage != "file")
+                        prepared = self._convert(source, options, progress, reuse=storage != "file")
                     except NoSpaceError:
                         if storage != "auto":
                             raise
                         return self.prepare(checkpoint, options, progress, "memory")
-                record = json.dumps({"model": prepared.folder.name, "checkpoint": checkpoint})
-                source.with_suffix(".new").write_text(record)
-                source.with_suffix(".new").rename(source)
+                record = SourceRecord(model=prepared.folder.name, checkpoint=checkpoint)
+                write_source_record(layout.sources / key, record)
                 return prepared
 
+    def _recorded_folder(self, key: str, source: CheckpointSource) -> Path | None:
+        """The model that these very files gave before, if it is still there and may be served."""
+        name = read_source_record(self._layout.sources / key).get("model")
+        if not name:
+            return None
+        folder = self._layout.models / name
+        if not source.hugging_face and may_be_garbled(folder):
+            return None
+        return folder if _touch_if_present(folder) else None
+
     def _convert(
-        self, located: CheckpointSource, options: ConversionOptions, progress: Progress | None, reuse: bool
+        self, source: CheckpointSource, options: ConversionOptions, progress: Progress | None, *, reuse: bool
     ) -> PreparedModel:
-        plan = plan_model(located, options, scratch=self._staging)
-        manifest = build_manifest(plan, {})
-        plan_key = digest_of([manifest[section] for section in ("options", "tensors", "files")])
-        with self._locked(plan_key):
+        """Convert the checkpoint. With `reuse`, a model of the same content is taken instead, whatever its source."""
+        models = self._layout.models
+        plan = plan_model(source, options, scratch=self._layout.staging)
+        plan_key = _plan_key(plan)
+        with self._layout.lock(plan_key):
             # Only where a model of the same plan exists is it worth reading the weights just to name them.
-            if reuse and any(self._models.glob(f"{plan_key}-*")):
-                folder = self._models / f"{plan_key}-{digest_of(_tensor_digests(plan))}"
-                located.refuse_if_changed()
-                if self._touch(folder):
+            if reuse and any(models.glob(f"{plan_key}-*")):
+                folder = models / f"{plan_key}-{_read_weights_digest(plan)}"
+                source.refuse_if_changed()
+                if _touch_if_present(folder):
                     return PreparedModel(folder, converted=False)
+            return self._publish(plan_key, source, partial(_write_with_weights, plan, progress))
 
-            def write(staging: Path) -> str:
-                tensors = write_plan(plan, staging, progress)["tensors"]
-                return digest_of({name: tensor["blake3"] for name, tensor in tensors.items()})
+    def _publish(self, key: str, source: CheckpointSource, write: Callable[[Path], str]) -> PreparedModel:
+        """Add the model `<key>-<digest>`, where `write` fills a folder and returns the digest.
 
-            return self._publish(plan_key, located, write)
-
-    def _mirror(self, located: CheckpointSource, key: str) -> PreparedModel:
-        """Copy a Hugging Face model out of an object store. The caller holds the lock of `key`."""
-        return self._publish(key, located, partial(_copy, _mirrored_files(located)))
-
-    def _publish(self, key: str, located: CheckpointSource, write: Callable[[Path], str]) -> PreparedModel:
-        staging = self._staging / key
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir()
-        try:
-            folder = self._models / f"{key}-{write(staging)}"
-            located.refuse_if_changed()
-            if not folder.exists():
-                staging.rename(folder)
-            else:  # The same bytes, unless the old files were damaged, so whoever is reading them loses nothing.
-                for file in [path for path in staging.rglob("*") if path.is_file()]:
-                    place = folder / file.relative_to(staging)
-                    place.parent.mkdir(exist_ok=True)
-                    file.rename(place)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+        The caller holds the lock of `key`.
+        """
+        with staging_folder(self._layout.staging / key) as staging:
+            digest = write(staging)
+            source.refuse_if_changed()
+            folder = self._layout.models / f"{key}-{digest}"
+            publish_or_repair(staging, folder)
         return PreparedModel(folder, converted=True)
 
-    def _touch(self, folder: Path) -> bool:
-        try:
-            os.utime(folder)
-        except FileNotFoundError:
-            return False
-        except PermissionError:  # Another user's entry serves all the same.
-            pass
-        return True
-
     def adapters_folder(self, model: str, base_fingerprint: str) -> Path:
-        """It comes reserved, and is leased and pruned as a model's folder is."""
-        folder = self._adapters / digest_of([model, base_fingerprint])
-        with writing_to(self._root):
-            for each in (folder, self._staging, self._locks):
-                each.mkdir(parents=True, exist_ok=True)
+        """The folder for a served model's adapters. It comes reserved, and is leased and pruned as a model's is."""
+        layout = self._layout
+        folder = layout.adapters / digest_of([model, base_fingerprint])
+        with writing_to(layout.root):
+            for path in (folder, layout.staging, layout.locks):
+                path.mkdir(parents=True, exist_ok=True)
         self.reserve(folder)
         return folder
 
     def reserve(self, folder: Path) -> None:
         """Keep a model from being pruned in the moments before a lease is taken on it."""
-        if folder.parent in (self._models, self._adapters):
-            with writing_to(self._root):
-                (self._locks / f"{folder.name}.reserved").touch()
-                open(self._locks / folder.name, "ab").close()  # So that a node that may only read can take its lease.
+        layout = self._layout
+        if not layout.is_entry(folder):
+            return
+        with writing_to(layout.root):
+            layout.reservation_file(folder).touch()
+            # The file is made here, so that a node that may only read can take its lease.
+            open(layout.lease_file(folder), "ab").close()
 
     def lease(self, folder: Path) -> IO[bytes] | None:
-        """Keep a model from being pruned until the result is closed, or its process ends in whatever way."""
-        if folder.parent not in (self._models, self._adapters) or not folder.exists():
+        """Keep a model from being pruned until the result is closed, or its process ends in whatever way.
+
+        Returns None for a folder that is not in the cache.
+        """
+        layout = self._layout
+        if not layout.is_entry(folder) or not folder.exists():
             return None
-        lease = open(self._locks / folder.name, "rb" if (self._locks / folder.name).exists() else "w+b")  # noqa: SIM115
+        path = layout.lease_file(folder)
+        lease = open(path, "rb" if path.exists() else "w+b")  # noqa: SIM115
         fcntl.flock(lease, fcntl.LOCK_SH)
-        if os.access(self._locks, os.W_OK):
-            (self._locks / f"{folder.name}.reserved").unlink(missing_ok=True)
+        if os.access(layout.locks, os.W_OK):
+            layout.reservation_file(folder).unlink(missing_ok=True)
         return lease
 
     def entries(self) -> list[CacheEntry]:
-        records = [_read_source(path) for path in self._sources.glob("*")]
-        entries = []
-        for folder in sorted([*self._models.glob("*"), *self._adapters.glob("*")]):
-            with self._locked(folder.name, wait=False) as free:
-                sources = sorted({record["checkpoint"] for record in records if record.get("model") == folder.name})
-                size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-                entries.append(
-                    CacheEntry(folder, size, folder.stat().st_mtime, not free or self._reserved(folder), sources)
-                )
-        return entries
+        return list_entries(self._layout)
 
     def prune(self, unused_for_s: float = 0) -> list[CacheEntry]:
         """Remove the models that nothing serves and the remains of killed conversions. Returns the models removed."""
-        removed = []
-        with writing_to(self._root):
-            for entry in self.entries():
-                with self._locked(entry.folder.name, wait=False) as free:
-                    if free and not self._reserved(entry.folder) and time.time() - entry.last_used >= unused_for_s:
-                        entry.folder.rename(self._staging / entry.folder.name)  # So that half of it never looks whole.
-                        removed.append(entry)
-            for remains in self._staging.glob("*"):
-                with self._locked(remains.name, wait=False) as free:
-                    if free:
-                        shutil.rmtree(remains)
-            for source in self._sources.glob("*"):
-                if (model := _read_source(source).get("model")) and not (self._models / model).exists():
-                    source.unlink(missing_ok=True)
-        return removed
-
-    def _reserved(self, folder: Path) -> bool:
-        try:
-            return time.time() - (self._locks / f"{folder.name}.reserved").stat().st_mtime < RESERVATION_S
-        except FileNotFoundError:
-            return False
-
-    @contextmanager
-    def _locked(self, name: str, *, wait: bool = True) -> Iterator[bool]:
-        """The kernel releases these locks when their holder dies, so none is ever stale."""
-        with open(self._locks / name, "a+b") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                held = True
-            except BlockingIOError:
-                held = False
-            yield held
+        return prune_cache(self._layout, unused_for_s)
 
 
-def _source_key(located: CheckpointSource, options: ConversionOptions, storage: WeightStorage) -> str:
-    files = [stamps(files) for files in (located.content, located.beside, options.tokenizer or {})]
-    facts = [CONVERTER_REVISION, files, options.record()]
-    if storage == "memory":
-        facts.append("memory")
-    # The first release left subfolders out of a mirror. Such a one must not be found again.
-    if located.hugging_face and any("/" in name for name in _mirrored_files(located)):
-        facts.append("with subfolders")
-    return digest_of(facts)
-
-
-def _mirrored_files(located: CheckpointSource) -> Tree:
-    assert not isinstance(located.content, Blob)
-    return {name: blob for name, blob in located.content.items() if "/" not in name or MODULE_FILE.fullmatch(name)}
-
-
-def _read_source(path: Path) -> dict[str, str]:
-    """A record is only a shortcut, so a lost or torn one counts as none."""
+def _touch_if_present(folder: Path) -> bool:
+    """Record that a model was used just now, and return whether it exists."""
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (FileNotFoundError, ValueError):
-        return {}
+        os.utime(folder)
+    except FileNotFoundError:
+        return False
+    except PermissionError:  # Another user's entry serves all the same.
+        pass
+    return True
 
 
-def _tensor_digests(plan: ModelPlan) -> dict[str, str]:
+def _plan_key(plan: ModelPlan) -> str:
+    """A digest of all that the plan writes but the bytes of the weights."""
+    manifest = build_manifest(plan, tensor_digests={})
+    return digest_of([manifest["options"], manifest["tensors"], manifest["files"]])
+
+
+def _write_with_weights(plan: ModelPlan, progress: Progress | None, folder: Path) -> str:
+    """Write the model, and return the digest of its weights."""
+    manifest = write_plan(plan, folder, progress)
+    return digest_of({name: tensor["blake3"] for name, tensor in manifest["tensors"].items()})
+
+
+def _read_weights_digest(plan: ModelPlan) -> str:
+    """The digest that `_write_with_weights` would return, found without writing."""
     digests = {target.name: blake3() for target in plan.weights.targets}
     with closing(stream_weights(plan)) as slices:
         for target, data in slices:
             digests[target.name].update(data)
-    return {name: digest.hexdigest() for name, digest in digests.items()}
+    return digest_of({name: digest.hexdigest() for name, digest in digests.items()})
 
 
-def _copy(files: Tree, folder: Path) -> str:
-    require_space(folder, sum(blob.size for blob in files.values()))
-    digest = blake3()
-    for name, blob in sorted(files.items()):
-        (folder / name).parent.mkdir(exist_ok=True)
-        with blob.open() as source, durable_file(folder / name) as write:
-            while data := source.read(_COPY_BYTES):
-                digest.update(data)
-                write(data)
-    return digest.hexdigest(16)
+from nemoserve.conversion.cache_layout import LAYOUT as LAYOUT  # TEMP  # noqa

@@ -1,4 +1,7 @@
-"""A model folder with no weights in it: `source.json` says where each worker reads them, and converts as it reads."""
+"""A model folder with no weights in it, for `weight_storage: memory`.
+
+Its `source.json` says where the checkpoint is. Each of vLLM's workers reads that, and converts as it reads.
+"""
 
 import json
 import os
@@ -6,69 +9,108 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypedDict, cast
 
 from nemoserve.checkpoint.source import CheckpointSource, locate, stamps
 from nemoserve.conversion.hf_files import to_json
-from nemoserve.conversion.manifest import MANIFEST_FILE, build_manifest, digest_of
+from nemoserve.conversion.manifest import MANIFEST_FILE, RecordedOptions, build_manifest, digest_of
 from nemoserve.conversion.mapping import TargetTensor
 from nemoserve.conversion.model_plan import ConversionOptions, ModelPlan, plan_model, tokenizer_at
-from nemoserve.conversion.streaming import stream_weights
-from nemoserve.conversion.writing import durable_file
+from nemoserve.conversion.streaming import TensorSlice, stream_weights, take_tensor
 from nemoserve.errors import CheckpointError, OutputError
+from nemoserve.storage.publishing import write_durable_files
 
 SOURCE_FILE = "source.json"
 FORMAT_VERSION = 1
 
 
-def write_without_weights(plan: ModelPlan, checkpoint: str, located: CheckpointSource, folder: Path) -> str:
-    """Returns a digest of where the weights are, which changes when their files do."""
-    source = {
-        "format_version": FORMAT_VERSION,
-        "checkpoint": _from_anywhere(checkpoint),
-        "tokenizer": _from_anywhere(plan.options.tokenizer_location),
-        "options": plan.options.record(),
-        "files": digest_of(stamps(located.content)),
-    }
-    documents = {name: content for name, content in plan.hf_files.items() if ".safetensors" not in name}
-    documents |= {MANIFEST_FILE: to_json(build_manifest(plan, {})), SOURCE_FILE: to_json(source)}
-    for name, content in documents.items():
-        with durable_file(folder / name) as write:
-            write(content)
-    return digest_of(source)
+class _SourceFile(TypedDict):
+    """The content of `source.json`: all that a worker needs in order to make the same plan again."""
+
+    format_version: int
+    checkpoint: str
+    tokenizer: str | None  # Its location, if the user supplied one.
+    options: RecordedOptions
+    files: str  # A digest that changes when the checkpoint's files do.
 
 
-def reads_its_source(folder: Path) -> bool:
+def write_without_weights(plan: ModelPlan, checkpoint: str, source: CheckpointSource, folder: Path) -> str:
+    """Write all of a model but its weights. Returns a digest of where they are, which changes when their files do."""
+    manifest = build_manifest(plan, tensor_digests={})
+    tokenizer = plan.options.tokenizer_location
+    source_file = _SourceFile(
+        format_version=FORMAT_VERSION,
+        checkpoint=_absolute_if_local(checkpoint),
+        tokenizer=None if tokenizer is None else _absolute_if_local(tokenizer),
+        options=manifest["options"],
+        files=_files_digest(source),
+    )
+    files = {name: content for name, content in plan.hf_files.items() if ".safetensors" not in name}
+    files[MANIFEST_FILE] = to_json(manifest)
+    files[SOURCE_FILE] = to_json(source_file)
+    write_durable_files(folder, files)
+    return digest_of(source_file)
+
+
+def leaves_weights_in_checkpoint(folder: Path) -> bool:
+    """Whether `write_without_weights` wrote this folder, so that its weights have to come from `read_tensors`."""
     return (folder / SOURCE_FILE).is_file() and (folder / MANIFEST_FILE).is_file()
 
 
 def read_tensors(folder: Path, wanted: Callable[[str], bool]) -> Iterator[tuple[TargetTensor, bytearray]]:
-    """The tensors that a conversion would have written, one in memory at a time."""
-    source: dict[str, Any] = json.loads((folder / SOURCE_FILE).read_bytes())
-    if source["format_version"] != FORMAT_VERSION:
-        raise OutputError(
-            f"{folder / SOURCE_FILE} has the format version {source['format_version']}. Upgrade nemoserve."
-        )
-    located = locate(source["checkpoint"])
-    if digest_of(stamps(located.content)) != source["files"]:
+    """Yield the tensors that a conversion would have written, one in memory at a time. `wanted` picks them by name."""
+    source_file = _read_source_file(folder)
+    source = locate(source_file["checkpoint"])
+    if _files_digest(source) != source_file["files"]:
         raise CheckpointError(
-            f"{located.name} has changed since the model was deployed, or is another copy on this node, so replicas "
+            f"{source.name} has changed since the model was deployed, or is another copy on this node, so replicas "
             "could differ. Deploy the model again from shared storage, or use `weight_storage: cache`."
         )
-    recorded = {key: value for key, value in source["options"].items() if key != "tokenizer_supplied"}
-    plan = plan_model(located, ConversionOptions(**recorded, **tokenizer_at(source["tokenizer"])))
+    plan = plan_model(source, _recorded_options(source_file))
     targets = [target for target in plan.weights.targets if wanted(target.name)]
-    with closing(stream_weights(replace(plan, weights=replace(plan.weights, targets=targets)))) as slices:
+    wanted_plan = replace(plan, weights=replace(plan.weights, targets=targets))
+    with closing(stream_weights(wanted_plan)) as slices:
         for target in targets:
-            data, end = bytearray(target.nbytes), 0
-            while end < len(data):
-                piece = next(slices)[1]
-                data[end : end + len(piece)] = piece
-                end += len(piece)
-            yield target, data
-    located.refuse_if_changed()
+            yield target, _join_slices(slices, target)
+    source.refuse_if_changed()
 
 
-def _from_anywhere(location: str | None) -> str | None:
-    path = os.path.expanduser(location or "")
+def _read_source_file(folder: Path) -> _SourceFile:
+    path = folder / SOURCE_FILE
+    source_file = cast(_SourceFile, json.loads(path.read_bytes()))
+    if source_file["format_version"] != FORMAT_VERSION:
+        raise OutputError(f"{path} has the format version {source_file['format_version']}. Upgrade nemoserve.")
+    return source_file
+
+
+def _recorded_options(source_file: _SourceFile) -> ConversionOptions:
+    recorded = source_file["options"]
+    return ConversionOptions(
+        dtype=recorded["dtype"],
+        model_type=recorded["model_type"],
+        overrides=recorded["overrides"],
+        training_config=recorded["training_config"],
+        **tokenizer_at(source_file["tokenizer"]),
+    )
+
+
+def _join_slices(slices: Iterator[TensorSlice], target: TargetTensor) -> bytearray:
+    tensor = bytearray(target.nbytes)
+    offset = 0
+    for data in take_tensor(slices, target):
+        tensor[offset : offset + len(data)] = data
+        offset += len(data)
+    return tensor
+
+
+def _files_digest(source: CheckpointSource) -> str:
+    return digest_of(stamps(source.content))
+
+
+def _absolute_if_local(location: str) -> str:
+    """A worker has another working directory, and perhaps another home."""
+    path = os.path.expanduser(location)
     return os.path.abspath(path) if os.path.exists(path) else location
+
+
+reads_its_source = leaves_weights_in_checkpoint  # TEMP

@@ -1,8 +1,8 @@
 """What a conversion is to write, be it a model or an adapter."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from nemoserve.conversion.mapping import MappedWeights
 from nemoserve.conversion.shards import Shard
@@ -10,8 +10,10 @@ from nemoserve.conversion.shards import Shard
 
 @dataclass(frozen=True)
 class ConversionPlan(ABC):
+    """Every file of a converted folder, and where each tensor's bytes are to come from. It holds no weights."""
+
     weights: MappedWeights
-    remote: bool
+    remote: bool  # Whether the source is in an object store, where each read costs a round trip.
 
     @property
     def weight_bytes(self) -> int:
@@ -19,13 +21,14 @@ class ConversionPlan(ABC):
 
     @property
     @abstractmethod
-    def shards(self) -> list[Shard]: ...
+    def shards(self) -> list[Shard]:
+        """The safetensors files. Together they hold `weights.targets`, in that order."""
 
     @property
     @abstractmethod
     def hf_files(self) -> dict[str, bytes]:
-        """Every file other than the weights and the manifest."""
+        """The content of every file other than the weights and the manifest, by name."""
 
     @abstractmethod
-    def provenance(self) -> dict[str, Any]:
-        """For the manifest: what the source was, and what was decided."""
+    def provenance(self) -> Mapping[str, object]:
+        """The manifest's sections on what the source was and what was decided. `manifest.Provenance` lists them."""

@@ -1,11 +1,12 @@
-"""The three things that `convert` and `verify` can be asked for: a model, an adapter, or the two merged."""
+"""The three things that `inspect`, `convert` and `verify` can be asked for: a model, an adapter, or the two merged."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nemoserve.adapters.base import AdapterBase
 from nemoserve.adapters.lora import Lora
-from nemoserve.adapters.planning import AdapterPlan, merged, plan_adapter
+from nemoserve.adapters.merging import plan_merge
+from nemoserve.adapters.planning import AdapterPlan, plan_adapter
 from nemoserve.checkpoint.source import CheckpointSource, locate
 from nemoserve.conversion.model_plan import ConversionOptions, plan_model, require_options_suit_hugging_face
 from nemoserve.conversion.plan import ConversionPlan
@@ -15,54 +16,69 @@ from nemoserve.storage.blobs import Blob
 
 @dataclass(frozen=True)
 class ConversionJob:
+    """The inputs of one conversion. At most one of `base` and `merge` is set."""
+
     source: CheckpointSource
-    base: CheckpointSource | None = None
-    merge: CheckpointSource | None = None
+    base: CheckpointSource | None = None  # If it is set, `source` is an adapter of this model.
+    merge: CheckpointSource | None = None  # An adapter to fold into `source`.
 
     @classmethod
     def of(cls, checkpoint: str | Path, base: str | Path | None, merge: str | Path | None) -> "ConversionJob":
+        """Find the files at the locations that the user gave."""
         if base and merge:
             raise ConfigError("--base converts an adapter, and --merge converts a model. Give one of them.")
         return cls(
-            locate(str(checkpoint)),
-            locate(str(base), accept_hugging_face=True) if base else None,
-            locate(str(merge)) if merge else None,
+            source=locate(str(checkpoint)),
+            base=locate(str(base), accept_hugging_face=True) if base else None,
+            merge=locate(str(merge)) if merge else None,
         )
 
     def plan(
         self, options: ConversionOptions, scratch: Path | None = None, *, for_listing: bool = False
     ) -> ConversionPlan:
-        """`for_listing` promises that no weight will be read."""
+        """Decide what is to be written. `for_listing` promises that no weight will be read."""
         if self.base is not None:
-            adapter = self._plan_adapter(self.base, options, scratch)
+            adapter_plan = _plan_adapter_of(self.base, self.source, options, scratch)
             if not for_listing:
-                _require_finite(adapter.lora, options.dtype or "float32")
-            return adapter
-        plan = plan_model(self.source, options, scratch, for_listing=for_listing)
+                _require_finite(adapter_plan.lora, options.dtype or "float32")
+            return adapter_plan
+        model_plan = plan_model(self.source, options, scratch, for_listing=for_listing)
         if self.merge is None:
-            return plan
-        lora = plan_adapter(self.merge, AdapterBase.from_plan(plan), ConversionOptions(), scratch).lora
+            return model_plan
+        lora = plan_adapter(self.merge, AdapterBase.from_plan(model_plan), ConversionOptions(), scratch).lora
         _require_finite(lora, "float32")
-        return merged(plan, lora)
+        return plan_merge(model_plan, lora)
 
-    def _plan_adapter(self, located: CheckpointSource, options: ConversionOptions, scratch: Path | None) -> AdapterPlan:
-        for_the_base = replace(options, training_config=None)
-        if not located.hugging_face:  # The adapter repeats its base's config, so corrections apply to both.
-            base = AdapterBase.from_plan(plan_model(located, for_the_base, scratch, for_listing=True))
-            return plan_adapter(self.source, base, options, scratch)
-        assert not isinstance(located.content, Blob)
-        require_options_suit_hugging_face(located, replace(for_the_base, overrides={}))
-        base = AdapterBase.from_files(located.name, located.content)
-        adapter = plan_adapter(self.source, base, options, scratch)
-        if adapter.settings:
-            adapter.settings.refuse_unused_overrides(besides=base.overrides)
-        else:  # Neither the base nor the adapter has a setting that could be corrected.
-            require_options_suit_hugging_face(located, for_the_base)
-        return adapter
+    def has_input_at(self, path: Path) -> bool:
+        inputs = [source for source in (self.source, self.base, self.merge) if source is not None]
+        return any(Path(source.name).resolve() == path.resolve() for source in inputs)
 
     def refuse_if_changed(self) -> None:
-        for located in filter(None, (self.source, self.merge)):
-            located.refuse_if_changed()
+        """Raise if a checkpoint whose weights were read has been written to since it was found."""
+        self.source.refuse_if_changed()
+        if self.merge is not None:
+            self.merge.refuse_if_changed()
+
+
+def _plan_adapter_of(
+    base_source: CheckpointSource, adapter_source: CheckpointSource, options: ConversionOptions, scratch: Path | None
+) -> AdapterPlan:
+    base_options = replace(options, training_config=None)  # A training config that the user gives is the adapter's.
+    if not base_source.hugging_face:
+        # The adapter repeats its base's config, so corrections apply to both.
+        base = AdapterBase.from_plan(plan_model(base_source, base_options, scratch, for_listing=True))
+        return plan_adapter(adapter_source, base, options, scratch)
+
+    # A Hugging Face base takes no corrections, but its adapter may.
+    assert not isinstance(base_source.content, Blob)
+    require_options_suit_hugging_face(base_source, replace(base_options, overrides={}))
+    base = AdapterBase.from_files(base_source.name, base_source.content)
+    plan = plan_adapter(adapter_source, base, options, scratch)
+    if plan.settings:
+        plan.settings.refuse_unused_overrides(besides=base.overrides)
+    else:  # Neither the base nor the adapter has a setting that could be corrected.
+        require_options_suit_hugging_face(base_source, base_options)
+    return plan
 
 
 def _require_finite(lora: Lora, dtype: str) -> None:

@@ -1,0 +1,71 @@
+"""`convert` and `verify`, for a model, an adapter or the two merged."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from nemoserve.conversion.model_plan import ConversionOptions, resolve_options
+from nemoserve.conversion.output import staged_output
+from nemoserve.conversion.plan import ConversionPlan
+from nemoserve.conversion.progress import Progress
+from nemoserve.conversion.verification import ConvertedFolder
+from nemoserve.conversion.writing import write_plan
+from nemoserve.errors import ConfigError, OutputError
+from nemoserve.local.conversion_job import ConversionJob
+from nemoserve.storage.addresses import is_address
+
+
+def convert(
+    checkpoint: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    dtype: str | None = None,
+    model_type: str | None = None,
+    tokenizer: str | Path | None = None,
+    training_config: str | Path | None = None,
+    overrides: Mapping[str, object] | None = None,
+    base: str | Path | None = None,
+    merge: str | Path | None = None,
+    progress: Progress | None = None,
+) -> Path:
+    """Convert a NeMo or Megatron-Bridge checkpoint into a folder that transformers and vLLM load, and return it.
+
+    With `base`, `checkpoint` is a LoRA adapter of that model, and the folder is one that PEFT and vLLM load. With
+    `merge`, that adapter is folded into the model.
+
+    `out` must be new, empty or an earlier conversion, which is replaced. Raises a `NemoserveError` that names the
+    cause and the remedy for whatever cannot be converted exactly.
+    """
+    if is_address(os.fspath(out)):
+        raise OutputError(f"{out} is not a local folder. Convert into one, then upload it.")
+    folder = Path(out).expanduser().absolute()
+    options = resolve_options(
+        dtype=dtype, model_type=model_type, tokenizer=tokenizer, training_config=training_config, overrides=overrides
+    )
+    job = ConversionJob.of(os.fspath(checkpoint), base, merge)
+    if job.has_input_at(folder):
+        raise OutputError(f"{folder} is also an input, and would be replaced. Choose another folder.")
+    with staged_output(folder) as staging:
+        plan = job.plan(options, scratch=staging)
+        write_plan(plan, staging, progress)
+        job.refuse_if_changed()
+    return folder
+
+
+def verify(
+    job: ConversionJob, folder: Path, requested: ConversionOptions, progress: Progress | None = None
+) -> ConversionPlan:
+    """Check that `folder` holds what the job converts to, and return the plan that it was compared with.
+
+    The options of the conversion are read from the folder, so `requested` need not repeat them. Raises a
+    `DifferenceError` that names the first difference.
+    """
+    converted = ConvertedFolder(folder)
+    options = converted.options_used(requested)
+    if job.merge is None and converted.has_merged_adapter():
+        raise ConfigError(f"{folder} has an adapter merged into it. Name that adapter by `--merge`.")
+    plan = job.plan(options)
+    # A tokenizer that was supplied to the conversion, and is not supplied again, has no source to be compared with.
+    tokenizer_lacks_source = requested.tokenizer is None and options.tokenizer is not None
+    converted.compare_with(plan, progress, compare_tokenizer=not tokenizer_lacks_source)
+    return plan
