@@ -1,4 +1,4 @@
-"""Background tasks that never end unseen."""
+"""Background tasks that are logged and started again when they fail. A plain asyncio task would end in silence."""
 
 import asyncio
 import logging
@@ -8,7 +8,11 @@ RESTART_DELAY_S = 1.0
 
 
 def keep_running(work: Callable[[], Awaitable[object]], what: str, logger: logging.Logger) -> asyncio.Task[None]:
-    """A task that runs `work`, and runs it again whenever it fails. The caller must hold on to the task."""
+    """Start a task that runs `work`, and runs it again whenever it fails.
+
+    `what` completes the log's sentence "The task that ...", as in "watches the engine". The caller must keep a
+    reference to the task, since the event loop holds it only weakly.
+    """
 
     async def supervise() -> None:
         while True:
@@ -16,7 +20,8 @@ def keep_running(work: Callable[[], Awaitable[object]], what: str, logger: loggi
                 await work()
                 return
             except (Exception, asyncio.CancelledError):
-                if task.cancelling():  # Else a cancellation came from something that the work was waiting for.
+                # Unless this task itself is cancelled, a cancellation came from something that the work waited for.
+                if task.cancelling():
                     raise
                 logger.exception("The task that %s failed, and is started again.", what)
             await asyncio.sleep(RESTART_DELAY_S)

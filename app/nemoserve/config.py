@@ -1,72 +1,72 @@
-"""The `args` of the two kinds of application in a serve config."""
+"""The `args` of the two kinds of application in a serve config: a model (`ModelArgs`) and the ingress (`IngressArgs`).
+
+docs/configuration.md explains each key. `parse` validates them, and words each mistake for the user.
+"""
 
 import os
 import re
 import reprlib
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import ErrorDetails
 
-from nemoserve.config_hints import COMMON_ENGINE_OPTIONS, likely_meant, our_name_for
+from nemoserve.config_hints import COMMON_ENGINE_OPTIONS, RESERVED_ENGINE_OPTIONS, likely_meant, our_name_for
 from nemoserve.errors import ConfigError, did_you_mean
+from nemoserve.json_types import JsonObject
 
 
-def _lower(value: Any) -> Any:
+def _lowercase(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _not_a_flag(value: Any) -> Any:
+def _refuse_boolean(value: object) -> object:
+    """pydantic would take `true` for the number 1."""
     if isinstance(value, bool):
         raise ValueError("it must be a number")
     return value
 
 
+_IGNORE_CASE = BeforeValidator(_lowercase)
+_NO_BOOLEAN = BeforeValidator(_refuse_boolean)
+
 Device = Literal["cuda", "cpu", "neuron"]
 WeightStorage = Literal["auto", "cache", "file", "memory"]
-Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
-PositiveCount = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
-Seconds = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
-Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, _NO_BOOLEAN, Field(ge=0)]
+PositiveCount = Annotated[int, _NO_BOOLEAN, Field(ge=1)]
+Seconds = Annotated[float, _NO_BOOLEAN, Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, _NO_BOOLEAN, Field(gt=0, allow_inf_nan=False)]
 Text = Annotated[str, Field(min_length=1)]
 
-API_KEYS, ADMIN_KEYS = "NEMOSERVE_API_KEYS", "NEMOSERVE_ADMIN_KEYS"  # Environment variables.
+# The names of the environment variables that hold the keys.
+API_KEYS = "NEMOSERVE_API_KEYS"
+ADMIN_KEYS = "NEMOSERVE_ADMIN_KEYS"
+
 ADAPTER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 ADAPTER_NAME_RULE = "use up to 128 letters, digits, `.`, `_` and `-`, and start with a letter or a digit"
-LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # Those that vLLM can be built for.
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The values that vLLM takes for `max_lora_rank`.
 
-# Placement and scaling go by these before vLLM sees them, so they are checked here.
+# Placement and scaling use these options of vLLM's before vLLM sees them, so they are checked here.
 _ENGINE_COUNTS = ("max_num_seqs", "max_loras", "max_cpu_loras", "max_lora_rank")
 CHECKED_ENGINE_OPTIONS = (*_ENGINE_COUNTS, "gpu_memory_utilization")
-_RESOURCES_OF_RAY = ("cpu", "gpu", "memory", "object_store_memory", "neuron_cores", "bundle")
 
-# Options of `vllm serve` that nemoserve sets itself, and what to do instead.
-_NOT_ENGINE_OPTIONS = {
-    "model": "use `checkpoint`",
-    **dict.fromkeys(("enable_lora", "lora_modules"), "use `adapters` or `adapter_dir`"),
-    "lora_target_modules": "it would leave part of an adapter out in silence",
-    "served_model_name": "clients send the application's `name`",
-    **dict.fromkeys(("host", "port", "uds", "api_key", "root_path"), "replicas open no port; see `http_options`"),
-    **dict.fromkeys(
-        ("distributed_executor_backend", "worker_extension_cls"), "nemoserve places and guards the workers"
-    ),
-    **dict.fromkeys(("data_parallel_size", "api_server_count", "nnodes"), "use `autoscaling` for more replicas"),
-    **{
-        key: f"write `{key}` beside `checkpoint`"
-        for key in "tensor_parallel_size pipeline_parallel_size dtype max_model_len quantization tokenizer".split()
-    },
-}
+_BUILT_IN_RAY_RESOURCES = ("cpu", "gpu", "memory", "object_store_memory", "neuron_cores", "bundle")
+_MIB = 2**20
+_GIB = 2**30
 
 
 class Section(BaseModel):
+    """A mapping in the config. An unknown key is a mistake, and a key whose value is `null` gets its default."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _null_means_default(cls, values: Any) -> Any:
+    def _null_means_default(cls, values: object) -> object:
         if not isinstance(values, dict):
             return values
+        # An unknown key stays even if it is null, so that it is reported.
         return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
 
 
@@ -87,15 +87,16 @@ class Autoscaling(Section):
     smoothing_factor: Positive | None = None
     upscale_smoothing_factor: Positive | None = None
     downscale_smoothing_factor: Positive | None = None
-    aggregation_function: Annotated[Literal["mean", "max", "min"], BeforeValidator(_lower)] | None = None
-    policy: dict[str, Any] | None = None
+    aggregation_function: Annotated[Literal["mean", "max", "min"], _IGNORE_CASE] | None = None
+    policy: JsonObject | None = None
 
     @property
     def most_replicas(self) -> int:
+        """The limit that applies: `max_replicas`, or if that is left out, `min_replicas` but at least 1."""
         return self.max_replicas or max(1, self.min_replicas)
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
+    def _require_counts_in_order(self) -> Self:
         if self.min_replicas > self.most_replicas:
             raise ValueError(
                 f"min_replicas ({self.min_replicas}) must not be above max_replicas ({self.most_replicas})"
@@ -106,25 +107,35 @@ class Autoscaling(Section):
 
 
 class TritonSettings(Section):
+    """How a model describes itself to Triton's clients."""
+
     version: PositiveCount = 1
-    decoupled: bool = True  # Over gRPC. NeMo's streaming client insists on it, and its plain one on the opposite.
+    # Whether one request over gRPC may get many replies.
+    # NeMo's streaming client insists on it, and its plain client on the opposite.
+    decoupled: bool = True
 
 
 class InputPrefixes(Section):
+    """The texts that an embedding model expects before a query and before a passage."""
+
     query: str | None = None
     passage: str | None = None
 
 
 class ModelArgs(Section):
+    """The `args` of an application that `nemoserve_ray:build_model` builds."""
+
+    # The checkpoint, and how it is converted.
     checkpoint: Text
     cache_dir: Text | None = None
     model_type: Text | None = None
     tokenizer: Text | None = None
     training_config: Text | None = None
-    overrides: dict[str, Any] = {}
-    weight_storage: Annotated[WeightStorage, BeforeValidator(_lower)] = "auto"
+    overrides: JsonObject = {}  # Corrections to the settings that training recorded.
+    weight_storage: Annotated[WeightStorage, _IGNORE_CASE] = "auto"
 
-    device: Annotated[Literal["auto", "cuda", "cpu", "neuron"], BeforeValidator(_lower)] = "auto"
+    # The hardware of one replica.
+    device: Annotated[Literal["auto", "cuda", "cpu", "neuron"], _IGNORE_CASE] = "auto"
     accelerator_type: Text | None = None
     node_resource: Text | None = None  # A custom resource of Ray's. Replicas go only to the nodes that have it.
     tensor_parallel_size: PositiveCount = 1
@@ -133,20 +144,21 @@ class ModelArgs(Section):
     gpu_fraction: Annotated[Positive, Field(ge=0.01, le=1)] = 1.0
     cpus_per_worker: Annotated[Positive, Field(ge=0.01)] = 1
 
-    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32", "half", "float"], BeforeValidator(_lower)] = (
-        "auto"
-    )
+    # The vLLM engine.
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32", "half", "float"], _IGNORE_CASE] = "auto"
     max_model_len: PositiveCount | None = None
-    quantization: Annotated[Literal["fp8"], BeforeValidator(_lower)] | None = None
-    engine: dict[str, Any] = {}
+    quantization: Annotated[Literal["fp8"], _IGNORE_CASE] | None = None
+    engine: JsonObject = {}  # Further options of `vllm serve`.
     input_prefixes: InputPrefixes = InputPrefixes()
 
+    # LoRA adapters, and Triton's clients, which call an adapter by its position in `lora_uids`.
     adapters: dict[str, Text] = {}
     adapter_dir: Text | None = None
-    max_adapter_bytes: PositiveCount = 2 * 2**30
+    max_adapter_bytes: PositiveCount = 2 * _GIB
     lora_uids: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = []
     triton: TritonSettings = TritonSettings()
 
+    # Scaling, queueing and failures.
     autoscaling: Autoscaling = Autoscaling()
     max_queued_requests: Count = 256
     max_wait_s: Positive = 900
@@ -156,6 +168,7 @@ class ModelArgs(Section):
 
     @property
     def workers(self) -> int:
+        """The number of vLLM workers in one replica."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
@@ -164,8 +177,8 @@ class ModelArgs(Section):
 
     @field_validator("node_resource")
     @classmethod
-    def _custom_resource(cls, name: str) -> str:
-        if name.lower() in _RESOURCES_OF_RAY:
+    def _require_custom_resource(cls, name: str) -> str:
+        if name.lower() in _BUILT_IN_RAY_RESOURCES:
             raise ValueError("it must be a custom resource from `ray start --resources`, and none of Ray's own")
         if not re.fullmatch(r"\S+", name):
             raise ValueError("it must be the name of one resource, with no spaces")
@@ -173,56 +186,73 @@ class ModelArgs(Section):
 
     @field_validator("adapters", mode="before")
     @classmethod
-    def _adapter_names(cls, adapters: Any) -> Any:
+    def _require_valid_adapter_names(cls, adapters: object) -> object:
         if not isinstance(adapters, dict):
             return adapters
-        named = {str(name) if type(name) is int else name: path for name, path in adapters.items()}
-        for name in named:
+        # YAML reads a name such as `0` as a number.
+        paths_by_name = {str(name) if type(name) is int else name: path for name, path in adapters.items()}
+        for name in paths_by_name:
             if not isinstance(name, str) or not ADAPTER_NAME.fullmatch(name):
                 raise ValueError(f"{name!r} is not a name for an adapter: {ADAPTER_NAME_RULE}")
-        return named
+        return paths_by_name
 
     @field_validator("engine")
     @classmethod
-    def _engine_options(cls, options: dict[str, Any]) -> dict[str, Any]:
-        spelled = {key.lstrip("-").replace("-", "_"): value for key, value in options.items() if value is not None}
-        if reserved := sorted(spelled.keys() & _NOT_ENGINE_OPTIONS.keys()):
-            raise ValueError(f"{reserved[0]} cannot be set here: {_NOT_ENGINE_OPTIONS[reserved[0]]}")
-        if ours := sorted(spelled.keys() & cls.model_fields.keys()):
-            raise ValueError(f"{ours[0]} is no option of vLLM's: write `{ours[0]}` beside `checkpoint`")
-        for key in _ENGINE_COUNTS:
-            if type(count := spelled.get(key, 1)) is not int or count < 1:
-                raise ValueError(f"{key} must be a whole number above 0")
-        if spelled.get("max_lora_rank", 1) > LORA_RANKS[-1]:
-            raise ValueError(f"max_lora_rank must be at most {LORA_RANKS[-1]}, which is vLLM's limit")
-        if type(share := spelled.get("gpu_memory_utilization", 1)) not in (int, float) or not 0 < share <= 1:
-            raise ValueError("gpu_memory_utilization must be a number above 0 and at most 1")
-        return spelled
+    def _normalize_engine_options(cls, written: JsonObject) -> JsonObject:
+        """An option may be written as its flag, so `--max-num-seqs` becomes `max_num_seqs`."""
+        options = {key.lstrip("-").replace("-", "_"): value for key, value in written.items() if value is not None}
+        if reserved_keys := options.keys() & RESERVED_ENGINE_OPTIONS.keys():
+            key = min(reserved_keys)
+            raise ValueError(f"{key} cannot be set here: {RESERVED_ENGINE_OPTIONS[key]}")
+        if our_keys := options.keys() & cls.model_fields.keys():
+            key = min(our_keys)
+            raise ValueError(f"{key} is no option of vLLM's: write `{key}` beside `checkpoint`")
+        _require_valid_engine_numbers(options)
+        return options
 
     @model_validator(mode="after")
-    def _whole_gpus_for_groups(self) -> Self:
+    def _require_whole_gpus_if_parallel(self) -> Self:
         if self.gpu_fraction < 1 and self.workers > 1:
             raise ValueError("gpu_fraction is for a model with one worker; a parallel model takes whole GPUs")
         return self
 
     @model_validator(mode="after")
-    def _numbered_adapters_exist(self) -> Self:
+    def _require_lora_uids_to_name_adapters(self) -> Self:
         for name in self.lora_uids:
-            if name not in self.adapters and not (self.adapter_dir and ADAPTER_NAME.fullmatch(name)):
+            may_arrive_in_adapter_dir = bool(self.adapter_dir and ADAPTER_NAME.fullmatch(name))
+            if name not in self.adapters and not may_arrive_in_adapter_dir:
                 hint = did_you_mean(name, self.adapters).rstrip("?") or " Name it under `adapters`"
                 raise ValueError(f"lora_uids lists {name!r}, which is not an adapter of this model.{hint}")
         return self
 
 
+def _require_valid_engine_numbers(options: JsonObject) -> None:
+    """Check those of `CHECKED_ENGINE_OPTIONS` that are set."""
+    for key in _ENGINE_COUNTS:
+        count = options.get(key, 1)
+        if type(count) is not int or count < 1:
+            raise ValueError(f"{key} must be a whole number above 0")
+    if options.get("max_lora_rank", 1) > max(LORA_RANKS):
+        raise ValueError(f"max_lora_rank must be at most {max(LORA_RANKS)}, which is vLLM's limit")
+    memory_share = options.get("gpu_memory_utilization", 1)
+    if type(memory_share) not in (int, float) or not 0 < memory_share <= 1:
+        raise ValueError("gpu_memory_utilization must be a number above 0 and at most 1")
+
+
 class Limits(Section):
-    max_body_bytes: Annotated[PositiveCount, Field(le=2**29)] = 32 * 2**20
+    """The most that one request may ask of the ingress."""
+
+    max_body_bytes: Annotated[PositiveCount, Field(le=512 * _MIB)] = 32 * _MIB
     max_json_depth: Annotated[PositiveCount, Field(le=200)] = 64
     max_prompts: PositiveCount = 2048
     max_n: PositiveCount = 128
 
 
 class IngressArgs(Section):
-    """It names no model: the ingress finds those in Serve's status."""
+    """The `args` of the application that `nemoserve_ray:build_ingress` builds.
+
+    They do not list the models, since the ingress finds those in Serve's status.
+    """
 
     limits: Limits = Limits()
     allow_anonymous: bool = False
@@ -231,81 +261,107 @@ class IngressArgs(Section):
     on_head: bool = True
 
     @model_validator(mode="after")
-    def _always_up(self) -> Self:
+    def _require_a_running_replica(self) -> Self:
         if not self.autoscaling.min_replicas:
             raise ValueError("autoscaling.min_replicas must be 1 or more, since the ingress answers the probes")
         return self
 
 
-S = TypeVar("S", bound=BaseModel)
+SchemaT = TypeVar("SchemaT", bound=BaseModel)
 
 
-def parse(schema: type[S], values: Any, path: str = "args") -> S:
-    """Validate `values`, and report each mistake with its key's path and the nearest right spelling."""
+def parse(schema: type[SchemaT], values: object, path: str = "args") -> SchemaT:
+    """Validate `values`, which lie at `path` in the config.
+
+    The ConfigError has a line for each mistake, with its key's path and the nearest right spelling.
+    """
     try:
         return schema.model_validate(values)
     except ValidationError as error:
         problems = error.errors()
-        # A misspelt required key is one mistake, not two.
-        shown = [problem for problem in problems if problem["type"] == "extra_forbidden"] or problems
-        raise ConfigError("\n".join(_describe(schema, problem, path) for problem in shown)) from None
+        # Unknown keys are reported alone, since a misspelt required key is one mistake and not two.
+        unknown_keys = [problem for problem in problems if problem["type"] == "extra_forbidden"]
+        messages = [_problem_message(schema, problem, path) for problem in unknown_keys or problems]
+        raise ConfigError("\n".join(messages)) from None
 
 
-def unknown_key(path: str, key: str, schema: type[BaseModel]) -> str:
-    meant = our_name_for(key) if schema in (ModelArgs, IngressArgs) else key
-    if advice := _right_place(meant, schema):
+def _problem_message(schema: type[BaseModel], problem: ErrorDetails, root_path: str) -> str:
+    """Word one of pydantic's errors for the user."""
+    kind = problem["type"]
+    location = problem["loc"]
+    path = _key_path(root_path, location)
+    if kind == "extra_forbidden":
+        return unknown_key_message(path, str(location[-1]), _schema_at(schema, location[:-1]))
+    if kind == "missing":
+        return f"{path}: this key is required."
+
+    cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must").rstrip(".")
+    value = problem["input"]
+    if kind == "value_error" and isinstance(value, dict | list):  # The cause names the part that is wrong.
+        return f"{path or 'config'}: {cause}."
+    choices = []
+    if kind == "literal_error":  # pydantic lists them as "'a', 'b' or 'c'".
+        choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
+    return f"{path}: {cause}, not {reprlib.repr(value)}.{likely_meant(str(value), choices)}"
+
+
+def _key_path(root_path: str, location: tuple[int | str, ...]) -> str:
+    """Write pydantic's location as a path, such as `applications[1].name`."""
+    steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in location]
+    return (root_path + "".join(steps)).lstrip(".")
+
+
+def unknown_key_message(path: str, key: str, schema: type[BaseModel]) -> str:
+    """Say that `schema` has no such key, and what the user probably meant: another place, or another spelling."""
+    meant_key = our_name_for(key) if schema in (ModelArgs, IngressArgs) else key
+    advice = _where_key_belongs(meant_key, schema)
+    if advice:
         return f"{path}: unknown key. {advice}"
-    known = list(schema.model_fields)
-    hint = likely_meant(key, known) or f" The keys here are: {', '.join(known) or 'none'}."
-    if schema is ModelArgs and meant not in known:
+    known_keys = list(schema.model_fields)
+    hint = likely_meant(key, known_keys) or f" The keys here are: {', '.join(known_keys) or 'none'}."
+    if schema is ModelArgs and meant_key not in known_keys:
         hint += " If it is an option of `vllm serve`, move it under `engine`."
     return f"{path}: unknown key.{hint}"
 
 
-def _right_place(key: str, schema: type[BaseModel]) -> str | None:
-    """For a key that is right, but not in this mapping."""
+def _where_key_belongs(key: str, schema: type[BaseModel]) -> str | None:
+    """Return advice for a key that is spelled right, but belongs in another mapping."""
     if key in schema.model_fields:
         return None
-    for name in schema.model_fields:
-        if (section := section_of(schema, name)) and key in section.model_fields:
-            return f"Move it under `{name}`."
-    if schema is ModelArgs and key in COMMON_ENGINE_OPTIONS:
-        return "It is an option of `vllm serve`, so move it under `engine`."
-    if schema is ModelArgs and key in _NOT_ENGINE_OPTIONS:
-        return f"This option of `vllm serve` cannot be set: {_NOT_ENGINE_OPTIONS[key]}."
-    if schema is ModelArgs and key in IngressArgs.model_fields:
-        return "Move it to the `args` of the ingress."
+    for section_name in schema.model_fields:
+        section = section_schema(schema, section_name)
+        if section and key in section.model_fields:
+            return f"Move it under `{section_name}`."
+    if schema is ModelArgs:
+        if key in COMMON_ENGINE_OPTIONS:
+            return "It is an option of `vllm serve`, so move it under `engine`."
+        if key in RESERVED_ENGINE_OPTIONS:
+            return f"This option of `vllm serve` cannot be set: {RESERVED_ENGINE_OPTIONS[key]}."
+        if key in IngressArgs.model_fields:
+            return "Move it to the `args` of the ingress."
     if schema is IngressArgs and key in ModelArgs.model_fields:
         return "Move it to the `args` of a model."
     return None
 
 
-def _describe(schema: type[BaseModel], problem: Mapping[str, Any], root: str) -> str:
-    place = problem["loc"]
-    path = "".join([root, *(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)]).lstrip(".")
-    if problem["type"] == "extra_forbidden":
-        return unknown_key(path, str(place[-1]), _section_at(schema, place[:-1]))
-    if problem["type"] == "missing":
-        return f"{path}: this key is required."
-    cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must").rstrip(".")
-    if problem["type"] == "value_error" and isinstance(problem["input"], dict | list):
-        return f"{path or 'config'}: {cause}."
-    choices = problem["ctx"]["expected"].split("'")[1::2] if problem["type"] == "literal_error" else []
-    return f"{path}: {cause}, not {reprlib.repr(problem['input'])}.{likely_meant(str(problem['input']), choices)}"
+def section_schema(schema: type[BaseModel], key: str) -> type[BaseModel] | None:
+    """Return the schema of the mapping under `key`, or of the mappings in the list there. None if there is none."""
+    if key not in schema.model_fields:
+        return None
+    annotation = schema.model_fields[key].annotation
+    for candidate in (annotation, *get_args(annotation)):  # The arguments cover `list[X]` and `X | None`.
+        if isinstance(candidate, type) and issubclass(candidate, BaseModel):
+            return candidate
+    return None
 
 
-def section_of(schema: type[BaseModel], key: str) -> type[BaseModel] | None:
-    """The schema of the mapping, or of the mappings in the list, under `key`."""
-    annotation = schema.model_fields[key].annotation if key in schema.model_fields else None
-    candidates = (annotation, *get_args(annotation))
-    return next((each for each in candidates if isinstance(each, type) and issubclass(each, BaseModel)), None)
-
-
-def _section_at(schema: type[BaseModel], place: tuple[int | str, ...]) -> type[BaseModel]:
-    for part in place:
-        schema = section_of(schema, str(part)) or schema
+def _schema_at(schema: type[BaseModel], location: tuple[int | str, ...]) -> type[BaseModel]:
+    for step in location:
+        schema = section_schema(schema, str(step)) or schema  # An index into a list leaves the schema as it is.
     return schema
 
 
 def cache_root(configured: str | None = None) -> Path:
-    return Path(configured or os.environ.get("NEMOSERVE_CACHE_DIR") or "~/.cache/nemoserve").expanduser().absolute()
+    """Return the folder of the conversion cache: the configured one, else the environment's, else the default."""
+    folder = configured or os.environ.get("NEMOSERVE_CACHE_DIR") or "~/.cache/nemoserve"
+    return Path(folder).expanduser().absolute()

@@ -1,28 +1,28 @@
-"""What a user most likely meant by a key or a value that is not a mere misspelling."""
+"""What a user most likely meant by a wrong key or value, where it is more than a misspelling."""
 
 from nemoserve.errors import did_you_mean
 
-# Names from vLLM, Ray Serve LLM, NeMo and common speech, by the name that they have here.
-_OTHER_NAMES = {
-    "checkpoint": "model model_id model_path model_source nemo_checkpoint path ckpt weights",
-    "adapters": "adapter lora loras lora_ckpt lora_checkpoints lora_modules",
-    "adapter_dir": "lora_dir",
-    "engine": "engine_args engine_kwargs vllm vllm_args",
-    "autoscaling": "autoscaling_config replicas num_replicas",
-    "tensor_parallel_size": "tp tp_size gpus num_gpus",
-    "pipeline_parallel_size": "pp pp_size",
-    "cpus_per_worker": "cpus num_cpus",
-    "accelerator_type": "gpu_type",
-    "max_model_len": "context_length max_seq_len seq_length",
-    "cuda": "gpu gpus nvidia cuda:0",
-    "neuron": "inferentia inf2 trainium trn1 trn2",
-    "bfloat16": "bf16",
-    "float16": "fp16",
-    "float32": "fp32",
+# Each of our keys and values, with what vLLM, Ray Serve LLM, NeMo and common speech call it.
+_SYNONYMS = {
+    "checkpoint": ("model", "model_id", "model_path", "model_source", "nemo_checkpoint", "path", "ckpt", "weights"),
+    "adapters": ("adapter", "lora", "loras", "lora_ckpt", "lora_checkpoints", "lora_modules"),
+    "adapter_dir": ("lora_dir",),
+    "engine": ("engine_args", "engine_kwargs", "vllm", "vllm_args"),
+    "autoscaling": ("autoscaling_config", "replicas", "num_replicas"),
+    "tensor_parallel_size": ("tp", "tp_size", "gpus", "num_gpus"),
+    "pipeline_parallel_size": ("pp", "pp_size"),
+    "cpus_per_worker": ("cpus", "num_cpus"),
+    "accelerator_type": ("gpu_type",),
+    "max_model_len": ("context_length", "max_seq_len", "seq_length"),
+    "cuda": ("gpu", "gpus", "nvidia", "cuda:0"),
+    "neuron": ("inferentia", "inf2", "trainium", "trn1", "trn2"),
+    "bfloat16": ("bf16",),
+    "float16": ("fp16",),
+    "float32": ("fp32",),
 }
-_OUR_NAME = {other: ours for ours, others in _OTHER_NAMES.items() for other in others.split()}
+_OUR_NAME_BY_SYNONYM = {synonym: our_name for our_name, synonyms in _SYNONYMS.items() for synonym in synonyms}
 
-# Only vLLM knows them all, and it takes seconds to import. These are the ones that most configs have.
+# The options of `vllm serve` that most configs have. Only vLLM knows them all, and it takes seconds to import.
 COMMON_ENGINE_OPTIONS = frozenset(
     """
     additional_config block_size chat_template compilation_config convert cpu_offload_gb enable_auto_tool_choice
@@ -33,13 +33,39 @@ COMMON_ENGINE_OPTIONS = frozenset(
     """.split()
 )
 
+# The options of `vllm serve` that nemoserve sets itself, each with what the user can do instead.
+RESERVED_ENGINE_OPTIONS = {
+    "model": "use `checkpoint`",
+    "enable_lora": "use `adapters` or `adapter_dir`",
+    "lora_modules": "use `adapters` or `adapter_dir`",
+    "lora_target_modules": "it would leave part of an adapter out in silence",
+    "served_model_name": "clients send the application's `name`",
+    "host": "replicas open no port; see `http_options`",
+    "port": "replicas open no port; see `http_options`",
+    "uds": "replicas open no port; see `http_options`",
+    "api_key": "replicas open no port; see `http_options`",
+    "root_path": "replicas open no port; see `http_options`",
+    "distributed_executor_backend": "nemoserve places and guards the workers",
+    "worker_extension_cls": "nemoserve places and guards the workers",
+    "data_parallel_size": "use `autoscaling` for more replicas",
+    "api_server_count": "use `autoscaling` for more replicas",
+    "nnodes": "use `autoscaling` for more replicas",
+    "tensor_parallel_size": "write `tensor_parallel_size` beside `checkpoint`",
+    "pipeline_parallel_size": "write `pipeline_parallel_size` beside `checkpoint`",
+    "dtype": "write `dtype` beside `checkpoint`",
+    "max_model_len": "write `max_model_len` beside `checkpoint`",
+    "quantization": "write `quantization` beside `checkpoint`",
+    "tokenizer": "write `tokenizer` beside `checkpoint`",
+}
+
 
 def our_name_for(word: str) -> str:
-    spelled = word.strip().lower().lstrip("-").replace("-", "_")
-    return _OUR_NAME.get(spelled, spelled)
+    """Translate a synonym, or a flag such as `--max-model-len`, into the name that a serve config uses."""
+    normalized = word.strip().lower().lstrip("-").replace("-", "_")
+    return _OUR_NAME_BY_SYNONYM.get(normalized, normalized)
 
 
 def likely_meant(word: str, known: list[str]) -> str:
-    """As `did_you_mean`, but a word of the same meaning goes before one of a like spelling."""
-    ours = our_name_for(word)
-    return did_you_mean(ours if ours in known else word, known)
+    """Like `did_you_mean`, but a word of the same meaning is offered before one of a similar spelling."""
+    our_name = our_name_for(word)
+    return did_you_mean(our_name if our_name in known else word, known)

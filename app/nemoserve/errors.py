@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 
 class NemoserveError(Exception):
-    """Its text names the cause and the remedy, so it is shown without a traceback."""
+    """The base of them all. The message names the cause and the remedy, so it is shown without a traceback."""
 
 
 class ConfigError(NemoserveError):
@@ -41,7 +41,7 @@ class ArgumentError(NemoserveError, ValueError):
 
 
 class NotOfferedError(UnsupportedError, NotImplementedError):
-    """An argument that NeMo's exporter has in its signature, and refuses too."""
+    """A call used an argument that NeMo's exporter has in its signature, but does not implement either."""
 
 
 class NoSpaceError(OutputError):
@@ -56,15 +56,17 @@ class RefusedError(NemoserveError):
     """A request that cannot be met as it stands, with the HTTP status and the code that say so."""
 
     def __init__(self, message: str, status: int, code: str) -> None:
-        super().__init__(message, status, code)  # All of them, so that it survives pickling.
-        self.message, self.status, self.code = message, status, code
+        super().__init__(message, status, code)  # Unpickling calls the class with these, so all must be passed on.
+        self.message = message
+        self.status = status
+        self.code = code
 
     def __str__(self) -> str:
         return self.message
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence to append that offers the nearest known spelling, or nothing."""
-    spellings = {name.lower(): name for name in known}
-    nearest = get_close_matches(word.lower(), spellings, n=1)
-    return f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
+    """Return a sentence to append to a message that offers the nearest known spelling, or else ""."""
+    known_by_lowercase = {name.lower(): name for name in known}
+    matches = get_close_matches(word.lower(), known_by_lowercase, n=1)
+    return f" Did you mean {known_by_lowercase[matches[0]]!r}?" if matches else ""

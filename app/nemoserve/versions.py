@@ -9,6 +9,7 @@ PINNED = {"Ray": "2.61.0", "vLLM": "0.32.0"}
 
 
 def version_of(distribution: str) -> str | None:
+    """Return the version of an installed package, or None if it is not installed."""
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
@@ -16,7 +17,7 @@ def version_of(distribution: str) -> str | None:
 
 
 def installed_versions() -> dict[str, str | None]:
-    """It imports none of them."""
+    """Return the versions of nemoserve, Ray and vLLM, without importing any of them."""
     return {
         "nemoserve": version_of("nemoserve"),
         "Ray": version_of("ray"),
@@ -25,13 +26,16 @@ def installed_versions() -> dict[str, str | None]:
 
 
 def require_pinned_versions() -> None:
-    """A missing vLLM passes, since a machine that only converts or routes needs none."""
+    """Raise ConfigError if another release of Ray or vLLM is installed than the one that nemoserve is built for.
+
+    A missing vLLM passes, since a machine that only converts or routes needs none.
+    """
     installed = installed_versions()
-    mismatches = [
-        f"{name} {pinned}, but {found} is installed"
-        for name, pinned in PINNED.items()
-        if (found := installed[name]) and _release(found) != pinned
-    ]
+    mismatches = []
+    for name, pinned_release in PINNED.items():
+        version = installed[name]
+        if version and _release(version) != pinned_release:
+            mismatches.append(f"{name} {pinned_release}, but {version} is installed")
     if mismatches:
         raise ConfigError(
             f"nemoserve {installed['nemoserve']} needs {'; and '.join(mismatches)}. "
@@ -40,5 +44,5 @@ def require_pinned_versions() -> None:
 
 
 def _release(version: str) -> str:
-    """Builds of one release differ only in a suffix, such as `+cpu` or `.post1`."""
+    """Strip a suffix such as `+cpu` or `.post1`, which is all that the builds of one release differ in."""
     return version.partition("+")[0].partition(".post")[0]

@@ -1,4 +1,7 @@
-"""What a config would run on: a running Ray cluster, or else the one that `serve run` would start on this machine."""
+"""What a config would run on: a running Ray cluster, or else the one that `serve run` would start on this machine.
+
+An address here is one that `ray.init` takes: "local" starts a new cluster, and "auto" joins one that is running.
+"""
 
 import os
 import subprocess
@@ -9,10 +12,14 @@ import psutil
 from nemoserve.config import Device
 from nemoserve_ray import ray_internals
 from nemoserve_ray.cluster_probe import ask_for_nodes
-from nemoserve_ray.cluster_probe import live_nodes as live_nodes
 from nemoserve_ray.model.placement import Resources
 
-# By Ray's names, in GiB. Where one name covers several sizes it is the largest, so that no sound config is refused.
+_MIB = 2**20
+_GIB = 2**30
+_NVIDIA_SMI_TIMEOUT_S = 10
+_ACCELERATOR_TYPE_PREFIX = "accelerator_type:"  # Ray gives a GPU node a resource such as `accelerator_type:H100`.
+
+# By Ray's names. Where one name covers several sizes it is the largest, so that no sound config is refused.
 _GPU_MEMORY_GIB = {
     "T4": 16,
     "L4": 24,
@@ -30,59 +37,79 @@ _GPU_MEMORY_GIB = {
 
 @dataclass(frozen=True)
 class Hardware:
-    name: str
+    """The nodes of a cluster. The sizes of memory, in bytes, are measured only if the cluster is this machine."""
+
+    name: str  # How messages speak of it, such as "this machine".
     nodes: list[Resources]
     host_memory: float | None = None
     gpu_memory: float | None = None
 
     def device_memory(self, device: Device, accelerator_type: str | None) -> float | None:
+        """Return the bytes of memory of one device, or None if that is not known."""
+        if device == "cpu":
+            return self.host_memory
         if device != "cuda":
-            return self.host_memory if device == "cpu" else None
-        live = {
-            key.removeprefix("accelerator_type:")
-            for node in self.nodes
-            for key in node
-            if key.startswith("accelerator_type:")
-        }
-        if self.gpu_memory and (accelerator_type is None or accelerator_type in live):
+            return None
+
+        types_in_cluster = self._accelerator_types()
+        if self.gpu_memory and (accelerator_type is None or accelerator_type in types_in_cluster):
             return self.gpu_memory
-        sizes = [_GPU_MEMORY_GIB.get(kind) for kind in ([accelerator_type] if accelerator_type else live)]
-        return None if not sizes or None in sizes else max(filter(None, sizes)) * 2**30
+        possible_types = {accelerator_type} if accelerator_type else types_in_cluster
+        if not possible_types or not possible_types.issubset(_GPU_MEMORY_GIB):
+            return None
+        return max(_GPU_MEMORY_GIB[gpu_type] for gpu_type in possible_types) * _GIB
+
+    def _accelerator_types(self) -> set[str]:
+        return {
+            resource.removeprefix(_ACCELERATOR_TYPE_PREFIX)
+            for node in self.nodes
+            for resource in node
+            if resource.startswith(_ACCELERATOR_TYPE_PREFIX)
+        }
 
 
-def survey(address: str | None) -> Hardware:
-    """It contacts only a cluster that it is told of, by `address` or RAY_ADDRESS."""
-    address = _meant_address(address)
-    if address == "local":
-        return Hardware(
-            "this machine", [ray_internals.local_resources()], psutil.virtual_memory().total, _local_gpu_memory()
-        )
-    return Hardware("the running cluster", ask_for_nodes(address))
+def find_hardware(address: str | None) -> Hardware:
+    """Describe the cluster that `address` or RAY_ADDRESS names, or else this machine. No other cluster is contacted."""
+    address = _resolve_address(address)
+    if address != "local":
+        return Hardware("the running cluster", ask_for_nodes(address))
+    return Hardware(
+        "this machine",
+        nodes=[ray_internals.local_resources()],
+        host_memory=psutil.virtual_memory().total,
+        gpu_memory=_local_gpu_memory(),
+    )
 
 
 def require_reachable(address: str) -> None:
-    """Raises ConfigError within seconds where `ray.init(address)` would wait for minutes. It takes "auto" too."""
-    address = _meant_address(address)
+    """Raise ConfigError within seconds where `ray.init(address)` would wait for minutes. It takes "auto" too."""
+    address = _resolve_address(address)
     if address != "local":
         ask_for_nodes(address)
 
 
 def cluster_to_join() -> str:
-    """Where `serve run` deploys, or "local" if it starts Ray itself. It contacts nothing."""
-    return os.environ.get("RAY_ADDRESS") or ("auto" if ray_internals.local_cluster_is_running() else "local")
+    """Return the address that `serve run` deploys to, or "local" if it starts Ray itself. It contacts nothing."""
+    address = os.environ.get("RAY_ADDRESS")
+    if address:
+        return address
+    return "auto" if ray_internals.local_cluster_is_running() else "local"
 
 
-def _meant_address(address: str | None) -> str:
+def _resolve_address(address: str | None) -> str:
     if address and address != "auto":
         return address
     return os.environ.get("RAY_ADDRESS") or address or "local"  # To Ray as well, the variable says what "auto" means.
 
 
 def _local_gpu_memory() -> float | None:
-    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    """Return the bytes of this machine's largest GPU, or None if `nvidia-smi` shows none."""
+    command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     try:
-        return (
-            max(map(float, subprocess.run(query, capture_output=True, check=True, timeout=10).stdout.split())) * 2**20
-        )
+        result = subprocess.run(command, capture_output=True, check=True, timeout=_NVIDIA_SMI_TIMEOUT_S)
+        return max(float(size_mib) for size_mib in result.stdout.split()) * _MIB
     except (OSError, ValueError, subprocess.SubprocessError):
         return None
+
+
+from nemoserve_ray.cluster_probe import live_nodes as live_nodes  # TEMP  # noqa

@@ -1,4 +1,7 @@
-"""The variables that nemoserve starts Serve's controller with. serve_config.yaml gives the reason for each."""
+"""The environment variables ("switches") that nemoserve starts Serve's controller with.
+
+The serve_config.yaml at the top of the repository has the same ones, and gives the reason for each.
+"""
 
 LOCAL_SERVE_SWITCHES = {
     "RAY_SERVE_ENABLE_HA_PROXY": "1",

@@ -1,4 +1,4 @@
-"""`nemoserve batch`."""
+"""`nemoserve batch`: answer a file of requests in OpenAI's batch format, on a Ray cluster."""
 
 import sys
 from argparse import Namespace
@@ -17,5 +17,6 @@ def run(arguments: Namespace) -> None:
         except KeyboardInterrupt:
             print("nemoserve: stopped. The same command goes on from here.", file=sys.stderr)
             raise
-        errors = journal.finish()
-        print(f"{arguments.output} has {journal.index.count('records'):,} records, of which {errors:,} are errors.")
+        error_count = journal.finish()
+        record_count = journal.index.count("records")
+        print(f"{arguments.output} has {record_count:,} records, of which {error_count:,} are errors.")

@@ -1,95 +1,98 @@
-"""`nemoserve check`: all that can be known before a replica starts. It downloads no model and reads no weight."""
+"""`nemoserve check`: find every mistake in a serve config that can be known before a replica starts.
+
+It downloads no model and reads no weight. This module orders the checks, which are in `checks/`.
+"""
 
 import os
 from argparse import Namespace
-from typing import Any
+from typing import NamedTuple
 
 from nemoserve.cli.checks.capacity import check_memory, check_resources
-from nemoserve.cli.checks.checkpoints import Model, check_adapters, read_model
+from nemoserve.cli.checks.checkpoints import CheckpointFacts, check_adapters, check_checkpoint
 from nemoserve.cli.checks.engine_options import check_engine_options
 from nemoserve.cli.checks.findings import Findings, Target
-from nemoserve.cli.checks.idle_settings import idle_settings
-from nemoserve.cli.checks.paths import check_cache
+from nemoserve.cli.checks.ineffective_settings import ineffective_settings
+from nemoserve.cli.checks.paths import check_cache_dir
 from nemoserve.cli.checks.service import check_service
 from nemoserve.config import Device, ModelArgs
 from nemoserve.engine.devices import installed_device, resolve_device
 from nemoserve.errors import ConfigError
-from nemoserve_ray.hardware import Hardware, cluster_to_join, survey
+from nemoserve.json_types import JsonObject
+from nemoserve_ray.hardware import Hardware, cluster_to_join, find_hardware
 from nemoserve_ray.model.placement import describe, plan_placement
 from nemoserve_ray.serve_config import models_of, read_serve_config
 
-_ELSEWHERE = "If this config is for a cluster, `nemoserve check --for-cluster` skips what only the cluster has."
+_FOR_CLUSTER_HINT = "If this config is for a cluster, `nemoserve check --for-cluster` skips what only the cluster has."
+
+
+class _CheckedModel(NamedTuple):
+    """What the checks of one model have learned, which is needed to size it."""
+
+    device: Device | None  # None if it cannot be chosen, which is a mistake.
+    checkpoint: CheckpointFacts
 
 
 def run(arguments: Namespace) -> None:
     target = _target(arguments.address, for_cluster=arguments.for_cluster, device=arguments.device)
-    findings = _examine(read_serve_config(arguments.config), target)
+    findings = _run_checks(read_serve_config(arguments.config), target)
     if findings.mistakes:
-        raise ConfigError("\n".join([*findings.mistakes, _ELSEWHERE] if findings.missing_here else findings.mistakes))
-    print(f"{arguments.config} has no mistakes{' in what was checked' if findings.skipped else ''}.")
+        hints = [_FOR_CLUSTER_HINT] if findings.missing_here else []
+        raise ConfigError("\n".join(findings.mistakes + hints))
+    caveat = " in what was checked" if findings.skipped else ""
+    print(f"{arguments.config} has no mistakes{caveat}.")
 
 
-def check_config(config: dict[str, Any], address: str | None) -> None:
-    if mistakes := _examine(config, _target(address)).mistakes:
-        raise ConfigError("\n".join(mistakes))
+def check_config(config: JsonObject, address: str | None) -> None:
+    """Check a config that is about to be served from this machine, and raise ConfigError with all its mistakes."""
+    findings = _run_checks(config, _target(address))
+    if findings.mistakes:
+        raise ConfigError("\n".join(findings.mistakes))
 
 
 def _target(address: str | None, *, for_cluster: bool = False, device: Device | None = None) -> Target:
+    if for_cluster and device is None:
+        device = "cuda"
     return Target(
         address=address or os.environ.get("RAY_ADDRESS") or "local",
         for_cluster=for_cluster,
-        device=device or ("cuda" if for_cluster else None),
+        auto_device=device,
         starts_here=not for_cluster and (address or cluster_to_join()) == "local",
     )
 
 
-def _examine(config: dict[str, Any], target: Target) -> Findings:
+def _run_checks(config: JsonObject, target: Target) -> Findings:
     findings = Findings()
     models = models_of(config)
     check_service(config, models, target, findings)
-    examined = {name: _examine_model(args, target, findings.about(name)) for name, args in models.items()}
-    if findings.mistakes:
-        return findings
-
-    unknown_cluster = target.for_cluster and target.address == "local"
-    hardware = Hardware("the cluster", nodes=[]) if unknown_cluster else survey(target.address)
-    placements = {}
-    for name, (device, model) in examined.items():
-        assert device, "else there was a mistake"
-        args = models[name]
-        placements[name] = plan_placement(args, device, hardware.nodes)
-        replicas = f"{args.autoscaling.min_replicas} to {args.autoscaling.most_replicas} replicas"
-        layout = f"TP {args.tensor_parallel_size} x PP {args.pipeline_parallel_size} on {device}"
-        print(f"{name}: {layout}, {replicas} of {describe(placements[name].needed)}")
-        if model.shape:
-            check_memory(args, device, model.shape, hardware, findings.about(name))
-        else:
-            print(f"  {model.why_no_shape}")
-    check_resources(models, placements, hardware, findings)
+    checked_models = {name: _check_model(args, target, findings.about(name)) for name, args in models.items()}
+    if not findings.mistakes:
+        _check_capacity(models, checked_models, target, findings)
     return findings
 
 
-def _examine_model(args: ModelArgs, target: Target, findings: Findings) -> tuple[Device | None, Model]:
-    device = _device_of(args, target, findings)
-    check_cache(args, target, findings)
-    model = read_model(args, target, findings)
-    check_adapters(args, model, target, findings)
+def _check_model(args: ModelArgs, target: Target, findings: Findings) -> _CheckedModel:
+    device = _check_device(args, target, findings)
+    check_cache_dir(args, target, findings)
+    checkpoint = check_checkpoint(args, target, findings)
+    check_adapters(args, checkpoint, target, findings)
     check_engine_options(args.engine, target, findings)
     if device is None:
-        return None, model
-    try:
-        if model.shape:
-            model.shape.check(args, device)
-    except ConfigError as error:
-        findings.mistake(error)
-    for setting in idle_settings(args, device, only_generates=model.only_generates):
-        findings.note(setting)
-    return device, model
+        return _CheckedModel(None, checkpoint)
+
+    if checkpoint.shape:
+        try:
+            checkpoint.shape.check(args, device)
+        except ConfigError as error:
+            findings.mistake(error)
+    for sentence in ineffective_settings(args, device, only_generates=checkpoint.only_generates):
+        findings.note(sentence)
+    return _CheckedModel(device, checkpoint)
 
 
-def _device_of(args: ModelArgs, target: Target, findings: Findings) -> Device | None:
-    if args.device == "auto" and target.device:
-        args = args.model_copy(update={"device": target.device})
+def _check_device(args: ModelArgs, target: Target, findings: Findings) -> Device | None:
+    """Return the kind of device that the model would run on, or None after reporting why there is none."""
+    if args.device == "auto" and target.auto_device:
+        args = args.model_copy(update={"device": target.auto_device})
     try:
         installed = installed_device()
     except ConfigError:
@@ -102,6 +105,27 @@ def _device_of(args: ModelArgs, target: Target, findings: Findings) -> Device | 
         findings.mistake(error)
         return None
     if target.starts_here and installed != device:
-        build = f"is built for {installed}" if installed else "is not installed"
-        findings.warn(f"args.device: no replica can start on {device} here, since vLLM {build}.")
+        reason = f"is built for {installed}" if installed else "is not installed"
+        findings.warn(f"args.device: no replica can start on {device} here, since vLLM {reason}.")
     return device
+
+
+def _check_capacity(
+    models: dict[str, ModelArgs], checked_models: dict[str, _CheckedModel], target: Target, findings: Findings
+) -> None:
+    """Print what each model's replicas need, and compare that with what the hardware has."""
+    cluster_is_unknown = target.for_cluster and target.address == "local"
+    hardware = Hardware("the cluster", nodes=[]) if cluster_is_unknown else find_hardware(target.address)
+    placements = {}
+    for name, args in models.items():
+        device, checkpoint = checked_models[name]
+        assert device, "a model with no device is a mistake, and then capacity is not checked"
+        placements[name] = plan_placement(args, device, hardware.nodes)
+        replicas = f"{args.autoscaling.min_replicas} to {args.autoscaling.most_replicas} replicas"
+        layout = f"TP {args.tensor_parallel_size} x PP {args.pipeline_parallel_size} on {device}"
+        print(f"{name}: {layout}, {replicas} of {describe(placements[name].needed)}")
+        if checkpoint.shape:
+            check_memory(args, device, checkpoint.shape, hardware, findings.about(name))
+        else:
+            print(f"  {checkpoint.why_no_shape}")
+    check_resources(models, placements, hardware, findings)

@@ -1,4 +1,4 @@
-"""`nemoserve selftest`."""
+"""`nemoserve selftest`: serve a small generated model on this hardware, and report each step of the test."""
 
 import io
 import os
@@ -18,7 +18,7 @@ def run(arguments: Namespace) -> None:
     from nemoserve_ray.selftest.run import run_selftest  # Ray reads its environment as it is imported.
 
     report = Report(sys.stderr if arguments.json else sys.stdout)
-    with redirect_stdout(io.StringIO()):  # Ray reports there the replica that is killed on purpose.
+    with redirect_stdout(io.StringIO()):  # Ray would report there the replica that is killed on purpose.
         run_selftest(arguments.tensor_parallel_size, arguments.pipeline_parallel_size, address, folder, report)
     print(report.as_json() if arguments.json else report.summary())
     if report.failed:

@@ -1,66 +1,95 @@
-"""What passes between the ingress and a replica: an HTTP request one way, and frames of its answer back."""
+"""What passes between the ingress and a replica: a `Call` one way, and the `Frame`s of its answer back.
+
+A call is one HTTP request, which the replica hands to vLLM's own OpenAI app. A frame is one piece of the HTTP response.
+The Python API and batch jobs talk to their engines in the same terms.
+"""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import NamedTuple
 
 # vLLM's app has administrative routes too, so only what is listed here reaches it.
-INFERENCE_PATHS = tuple(
-    """/v1/chat/completions /v1/completions /v1/embeddings /pooling /classify /score /v1/score /rerank /v1/rerank
-    /v2/rerank /tokenize /detokenize""".split()
+INFERENCE_PATHS: tuple[str, ...] = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/embeddings",
+    "/pooling",
+    "/classify",
+    "/score",
+    "/v1/score",
+    "/rerank",
+    "/v1/rerank",
+    "/v2/rerank",
+    "/tokenize",
+    "/detokenize",
 )
 
 
 class Resumption(NamedTuple):
-    """What a client has already been sent of a stream whose replica was lost."""
+    """What a client has already been sent of a stream whose replica was lost, so that another can go on from there."""
 
-    token_ids: list[int]
-    engine_identity: str
-    created: bytes  # The `"created":N` of its events.
+    token_ids: list[int]  # The generated tokens that the client has had.
+    engine_identity: str  # That of the lost replica. Only an engine of the same identity may continue the stream.
+    created: bytes  # The `"created":N` of the stream's events, which the remaining events must repeat.
 
 
 class AdapterRef(NamedTuple):
+    """The converted LoRA adapter that a call is to run with."""
+
     name: str  # As the client wrote it.
-    version: str
-    folder: str
-    base_fingerprint: str
+    version: str  # It changes when the adapter is replaced.
+    folder: str  # Where the replica loads it from.
+    base_fingerprint: str  # Identifies the base model whose layers and shapes the adapter was found to match.
 
 
 class Call(NamedTuple):
+    """One HTTP request for a replica's engine."""
+
     path: str
     body: bytes
     request_id: str
     method: str = "POST"
-    resumption: Resumption | None = None
-    adapter: AdapterRef | None = None
-    affinity: str = ""  # The key by which the ingress chooses a replica.
+    resumption: Resumption | None = None  # Set if the call continues a stream that another replica began.
+    adapter: AdapterRef | None = None  # None for the base model.
+    affinity: str = ""  # The key by which the ingress chooses a replica, so that similar calls meet on the same one.
 
 
 class ResponseHead(NamedTuple):
+    """The status and headers of an HTTP response, with what the ingress needs to know of the engine behind it."""
+
     status: int
     content_type: bytes
-    engine_identity: str
-    not_resumable: str | None  # Why another replica could not continue this stream exactly.
-    adapter_hit: bool | None = None  # Whether the replica held the adapter already.
-    more_headers: tuple[tuple[bytes, bytes], ...] = ()
+    engine_identity: str  # It is equal for engines that can continue each other's streams.
+    not_resumable: str | None  # Why another replica could not continue this stream exactly, or None if it could.
+    adapter_hit: bool | None = None  # Whether the replica had the adapter loaded already. None without an adapter.
+    more_headers: tuple[tuple[bytes, bytes], ...] = ()  # Further headers to pass on to the client.
 
 
 class Frame(NamedTuple):
+    """One message from a replica to the ingress, with the next piece of an HTTP response.
+
+    The bodies of a call's frames, joined, are the body of the response. In a stream, a frame holds the server-sent
+    events that vLLM has written since the last frame. That may be several tokens' worth, since each message has a cost.
+    """
+
     head: ResponseHead | None  # In the first frame only.
     body: bytes
-    token_ids: list[int]  # Exactly those that `body` accounts for.
-    last: bool
+    token_ids: list[int]  # Exactly the tokens that `body` accounts for. The ingress keeps them for a `Resumption`.
+    last: bool  # Whether the response ends with this frame.
 
 
 class EngineStats(NamedTuple):
-    running: int = 0
-    waiting: int = 0
+    """How busy an engine is, as vLLM's scheduler last reported it."""
+
+    running: int = 0  # Requests in the current batch.
+    waiting: int = 0  # Requests in vLLM's queue.
     kv_cache_usage: float = 0.0  # From 0 to 1.
 
 
 async def whole_answer(frames: AsyncGenerator[Frame, None]) -> tuple[int, bytes]:
-    """The status and the body."""
+    """Wait for all the frames of a response, and return its HTTP status and its body."""
     async with aclosing(frames):
         received = [frame async for frame in frames]
-    assert received[0].head is not None
-    return received[0].head.status, b"".join(frame.body for frame in received)
+    head = received[0].head
+    assert head is not None
+    return head.status, b"".join(frame.body for frame in received)

@@ -1,4 +1,4 @@
-"""Whether a model's checkpoint and its named adapters would be accepted. Nothing is converted or downloaded."""
+"""Check that a model's checkpoint and its adapters would be accepted. Nothing is converted or downloaded."""
 
 import json
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from nemoserve.adapters.planning import plan_adapter
 from nemoserve.adapters.sources import AdapterSource, conflict_message, list_sources
 from nemoserve.checkpoint.source import CheckpointSource, locate, without_download
 from nemoserve.cli.checks.findings import Findings, Target
-from nemoserve.cli.checks.paths import can_be_read, check_hub_id, local_path_hint
+from nemoserve.cli.checks.paths import check_hub_id, check_location, local_path_hint
 from nemoserve.config import ModelArgs
 from nemoserve.conversion.model_plan import (
     ConversionOptions,
@@ -26,124 +26,167 @@ from nemoserve.storage.archives import is_gzipped
 from nemoserve.storage.blobs import Blob
 
 _MAX_GZIP_BYTES = 256 * 2**20  # Listing a gzipped archive inflates all of it.
-_LATER = "its shapes are checked when it starts"
+_CHECKED_LATER = "its shapes are checked when it starts"
 
 
 @dataclass(frozen=True)
-class Model:
-    """What can be known of a checkpoint before it is converted."""
+class CheckpointFacts:
+    """What can be known of a checkpoint before it is converted. The defaults stand for one that was not read."""
 
     shape: ModelShape | None = None
-    why_no_shape: str = f"it was not read; {_LATER}"
-    base: AdapterBase | None = None  # What its adapters are checked against.
-    only_generates: bool = False
+    why_no_shape: str = f"it was not read; {_CHECKED_LATER}"
+    adapter_base: AdapterBase | None = None  # The layers and shapes that its adapters must match.
+    only_generates: bool = False  # True if it is known not to be an embedder or a reranker.
 
 
-def read_model(args: ModelArgs, target: Target, findings: Findings) -> Model:
-    locations = {key: getattr(args, key) for key in ("checkpoint", "tokenizer", "training_config")}
-    readable = [can_be_read(key, location, target, findings) for key, location in locations.items() if location]
-    key = "model_type"
+def check_checkpoint(args: ModelArgs, target: Target, findings: Findings) -> CheckpointFacts:
+    """Check the checkpoint and the options for converting it, and return what was learned of the model."""
+    if not _check_conversion_inputs(args, target, findings):
+        return CheckpointFacts()
+
+    try:
+        location = without_download(args.checkpoint)
+        if location is None:
+            check_hub_id("checkpoint", args.checkpoint, findings)
+            reason = f"{args.checkpoint} is no local path, so it will be fetched from the Hub; {_CHECKED_LATER}"
+            return CheckpointFacts(why_no_shape=reason)
+        source = locate(location, accept_hugging_face=True)
+    except NemoserveError as error:
+        _report_unreadable("checkpoint", args.checkpoint, error, target, findings)
+        return CheckpointFacts()
+
+    try:
+        if source.hugging_face:
+            return _read_hugging_face_model(source, args)
+        return _read_nemo_checkpoint(source, args)
+    except NemoserveError as error:
+        _report_refused("checkpoint", error, findings)
+        return CheckpointFacts()
+
+
+def _check_conversion_inputs(args: ModelArgs, target: Target, findings: Findings) -> bool:
+    """Check the paths and options that conversion starts from, and return whether the checkpoint can be read next."""
+    locations = {"checkpoint": args.checkpoint, "tokenizer": args.tokenizer, "training_config": args.training_config}
+    # A list, so that every missing path is reported and not only the first.
+    readable = [check_location(key, location, target, findings) for key, location in locations.items() if location]
     try:
         resolve_options(model_type=args.model_type)
-        if not all(readable):
-            return Model()
-        for key in ("training_config", "tokenizer"):
-            resolve_options(**{key: locations[key]})
-        key = "checkpoint"
-        if (location := without_download(args.checkpoint)) is None:
-            check_hub_id(key, args.checkpoint, findings)
-            why = f"{args.checkpoint} is no local path, so it will be fetched from the Hub; {_LATER}"
-            return Model(why_no_shape=why)
-        located = locate(location, accept_hugging_face=True)
     except NemoserveError as error:
-        _report_unread(key, locations.get(key) or "", error, target, findings)
-        return Model()
+        _report_unreadable("model_type", "", error, target, findings)
+        return False
+    if not all(readable):
+        return False
+
+    # One option at a time, so that an error names the key at fault.
     try:
-        return _hugging_face_model(located, args) if located.hugging_face else _nemo_model(located, args)
-    except SourceUnavailableError as error:
-        findings.warn(error)
+        resolve_options(training_config=args.training_config)
     except NemoserveError as error:
-        findings.mistake(f"args.checkpoint: {error}")
-    return Model()
+        _report_unreadable("training_config", args.training_config or "", error, target, findings)
+        return False
+    try:
+        resolve_options(tokenizer=args.tokenizer)
+    except NemoserveError as error:
+        _report_unreadable("tokenizer", args.tokenizer or "", error, target, findings)
+        return False
+    return True
 
 
-def _hugging_face_model(located: CheckpointSource, args: ModelArgs) -> Model:
-    require_options_suit_hugging_face(located, conversion_options(args), args.weight_storage)
-    if "://" in located.name:
-        return Model(why_no_shape=f"it is in an object store; {_LATER}")
-    folder = Path(located.name)
+def _read_hugging_face_model(source: CheckpointSource, args: ModelArgs) -> CheckpointFacts:
+    require_options_suit_hugging_face(source, conversion_options(args), args.weight_storage)
+    if "://" in source.name:
+        return CheckpointFacts(why_no_shape=f"it is in an object store; {_CHECKED_LATER}")
+    folder = Path(source.name)
     shape = ModelShape.from_folder(folder)
     architectures = json.loads((folder / "config.json").read_bytes()).get("architectures") or [""]
+    is_causal = str(architectures[0]).endswith("ForCausalLM")
     # sentence-transformers marks an embedder by this file, whatever its architecture is called.
-    only_generates = str(architectures[0]).endswith("ForCausalLM") and not (folder / "modules.json").exists()
-    return Model(
-        shape, base=AdapterBase.from_folder(folder) if args.has_adapters else None, only_generates=only_generates
-    )
+    only_generates = is_causal and not (folder / "modules.json").exists()
+    adapter_base = AdapterBase.from_folder(folder) if args.has_adapters else None
+    return CheckpointFacts(shape, adapter_base=adapter_base, only_generates=only_generates)
 
 
-def _nemo_model(located: CheckpointSource, args: ModelArgs) -> Model:
-    content = located.content
+def _read_nemo_checkpoint(source: CheckpointSource, args: ModelArgs) -> CheckpointFacts:
+    content = source.content
     if isinstance(content, Blob) and content.size > _MAX_GZIP_BYTES and is_gzipped(content):
-        return Model(why_no_shape=f"it is a large gzipped archive; {_LATER}")
-    plan = plan_model(located, conversion_options(args), for_listing=True)
+        return CheckpointFacts(why_no_shape=f"it is a large gzipped archive; {_CHECKED_LATER}")
+    plan = plan_model(source, conversion_options(args), for_listing=True)
     shape = ModelShape.from_config(plan.config, plan.weight_bytes)
-    return Model(shape, base=AdapterBase.from_plan(plan), only_generates=plan.task == "generate")
+    return CheckpointFacts(shape, adapter_base=AdapterBase.from_plan(plan), only_generates=plan.task == "generate")
 
 
-def check_adapters(args: ModelArgs, model: Model, target: Target, findings: Findings) -> None:
-    """Those that the config names. Those in `adapter_dir` come and go, and are checked as they do."""
+def check_adapters(args: ModelArgs, checkpoint: CheckpointFacts, target: Target, findings: Findings) -> None:
+    """Check that each adapter that the config names can be read, and matches the base model.
+
+    Those in `adapter_dir` come and go, and the service checks them as they do. Here only their names are checked.
+    """
     if args.adapter_dir:
         _check_adapter_dir(args, args.adapter_dir, target, findings)
     for name, location in sorted(args.adapters.items()):
-        key = f"adapters.{name}"
-        if not can_be_read(key, location, target, findings):
+        source = _locate_adapter(name, location, target, findings)
+        if source is None or not checkpoint.adapter_base or not checkpoint.shape:
             continue
         try:
-            if hub.parse_hub_path(location):
-                if without_download(location) is None:
-                    check_hub_id(key, location, findings)
-                continue
-            (source,) = list_sources({name: location}, None)[name]
-            located = source.locate()
+            max_rank = lora_options(args, checkpoint.shape)["max_lora_rank"]
+            plan_adapter(source, checkpoint.adapter_base, ConversionOptions(), max_rank=max_rank)
         except NemoserveError as error:
-            _report_unread(key, location, error, target, findings)
-            continue
-        try:
-            if model.base and model.shape:
-                plan_adapter(
-                    located, model.base, ConversionOptions(), max_rank=lora_options(args, model.shape)["max_lora_rank"]
-                )
-        except SourceUnavailableError as error:
-            findings.warn(error)
-        except NemoserveError as error:
-            findings.mistake(f"args.{key}: {error}")
+            _report_refused(f"adapters.{name}", error, findings)
+
+
+def _locate_adapter(name: str, location: str, target: Target, findings: Findings) -> CheckpointSource | None:
+    """Find an adapter's files. Return None if they are on the Hub, or after reporting why they cannot be read."""
+    key = f"adapters.{name}"
+    if not check_location(key, location, target, findings):
+        return None
+    try:
+        if hub.parse_hub_path(location):
+            if without_download(location) is None:
+                check_hub_id(key, location, findings)
+            return None
+        (adapter_source,) = list_sources({name: location}, None)[name]
+        return adapter_source.locate()
+    except NemoserveError as error:
+        _report_unreadable(key, location, error, target, findings)
+        return None
 
 
 def _check_adapter_dir(args: ModelArgs, folder: str, target: Target, findings: Findings) -> None:
+    """Check that the folder exists, and that no two adapters would get the same name."""
     try:
-        claims = list_sources({}, folder)
+        sources_by_name = list_sources({}, folder)
     except NemoserveError as error:
-        _report_unread("adapter_dir", folder, error, target, findings)
+        _report_unreadable("adapter_dir", folder, error, target, findings)
         return
     if "://" not in folder and not Path(folder).expanduser().is_dir():
         if target.for_cluster:
             findings.skip(f"args.adapter_dir: {folder} is not on this machine.")
         else:
             findings.warn(f"the adapter_dir {folder} does not exist yet.")
-    for name, sources in sorted(claims.items()):
+    for name, sources in sorted(sources_by_name.items()):
         if name in args.adapters:
             sources = [*sources, AdapterSource(args.adapters[name], None, configured=True)]
         if len(sources) > 1:
             findings.mistake(f"args.adapter_dir: {conflict_message(name, sources)}")
 
 
-def _report_unread(key: str, location: str, error: NemoserveError, target: Target, findings: Findings) -> None:
-    is_hub_id = "://" not in location and hub.parse_hub_path(location) is not None
-    is_remote = "://" in location or is_hub_id
-    problem = f"{error}{local_path_hint(location) if is_hub_id else ''}"
+def _report_unreadable(key: str, location: str, error: NemoserveError, target: Target, findings: Findings) -> None:
+    """Report that what the setting `key` names could not be found or opened."""
+    is_url = "://" in location
+    is_hub_id = not is_url and hub.parse_hub_path(location) is not None
+    problem = str(error)
+    if is_hub_id:
+        problem += local_path_hint(location)
+
     if isinstance(error, SourceUnavailableError):
         findings.warn(problem)
-    elif target.for_cluster and is_remote and isinstance(error, ConfigError):  # The cluster has its own credentials.
-        findings.skip(f"args.{key}: this machine cannot read it. {problem}")
+    elif target.for_cluster and (is_url or is_hub_id) and isinstance(error, ConfigError):
+        findings.skip(f"args.{key}: this machine cannot read it. {problem}")  # The cluster has its own credentials.
     else:
         findings.mistake(f"args.{key}: {problem}")
+
+
+def _report_refused(key: str, error: NemoserveError, findings: Findings) -> None:
+    """Report that a checkpoint was found, but its conversion could not be planned."""
+    if isinstance(error, SourceUnavailableError):
+        findings.warn(error)
+    else:
+        findings.mistake(f"args.{key}: {error}")

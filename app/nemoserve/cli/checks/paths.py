@@ -1,4 +1,7 @@
-"""Whether what a setting names can be read from this machine."""
+"""Check that the files, folders and Hub ids that a config names can be found from this machine.
+
+In each function, `key` is the name of the setting under `args`, which the finding repeats.
+"""
 
 import os
 from difflib import get_close_matches
@@ -13,10 +16,14 @@ from nemoserve.storage.disk import LocalStore
 from nemoserve.storage.faults import disk_fault
 
 _HUB_TIMEOUT_S = 5
+_MIN_PATH_SIMILARITY = 0.75  # From 0 to 1, as difflib measures it.
 
 
-def can_be_read(key: str, location: str, target: Target, findings: Findings) -> bool:
-    """If it cannot, the findings say why. A bucket or the Hub is not asked until it is read."""
+def check_location(key: str, location: str, target: Target, findings: Findings) -> bool:
+    """Return whether a path or an address is worth reading. If it is not, report why.
+
+    An address in a bucket or on the Hub passes, since those are not asked until it is read.
+    """
     try:
         if hub.parse_hub_path(location) or "://" in location:
             return True
@@ -24,17 +31,14 @@ def can_be_read(key: str, location: str, target: Target, findings: Findings) -> 
     except ConfigError as error:
         findings.mistake(f"args.{key}: {error}")
         return False
-    return exists_here(key, path, target, findings)
+    return check_path_exists(key, path, target, findings)
 
 
-def exists_here(key: str, path: str, target: Target, findings: Findings) -> bool:
-    try:
-        os.stat(path)
+def check_path_exists(key: str, path: str, target: Target, findings: Findings) -> bool:
+    """Return whether the path exists on this machine. If it does not, report that."""
+    problem = _problem_with_path(path)
+    if problem is None:
         return True
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        problem: NemoserveError = LocalStore().missing(os.path.abspath(path))
-    except OSError as error:
-        problem = disk_fault(path, error)
     if target.for_cluster:
         findings.skip(f"args.{key}: {path} cannot be read on this machine.")
     elif isinstance(problem, SourceUnavailableError):  # The service would wait for it.
@@ -45,30 +49,48 @@ def exists_here(key: str, path: str, target: Target, findings: Findings) -> bool
     return False
 
 
-def check_cache(args: ModelArgs, target: Target, findings: Findings) -> None:
+def _problem_with_path(path: str) -> NemoserveError | None:
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return LocalStore().missing(os.path.abspath(path))
+    except OSError as error:
+        return disk_fault(path, error)
+    return None
+
+
+def check_cache_dir(args: ModelArgs, target: Target, findings: Findings) -> None:
+    """Check that the conversion cache can be written, or else created."""
     root = cache_root(args.cache_dir)
     if target.for_cluster:
         if args.cache_dir:
             findings.skip(f"args.cache_dir: whether the cluster can write to {args.cache_dir}.")
         return
-    existing = next(path for path in (root, *root.parents) if os.path.exists(path))
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
+    nearest_existing = next(path for path in (root, *root.parents) if os.path.exists(path))
+    if not nearest_existing.is_dir() or not os.access(nearest_existing, os.W_OK):
         findings.missing_here.append(str(root))
-        findings.mistake(f"args.cache_dir: {existing} is not a folder that can be written. Choose another.")
+        findings.mistake(f"args.cache_dir: {nearest_existing} is not a folder that can be written. Choose another.")
 
 
 def check_hub_id(key: str, location: str, findings: Findings) -> None:
-    """For one that has yet to be fetched. `exmples/atlas` has the form of an id, and would fail only then."""
-    if location.startswith("hf://") or not (doubt := _doubt_of_the_hub(location)):
+    """Check that the Hub has a model that has yet to be fetched.
+
+    A mistyped path such as `exmples/atlas` has the form of a Hub id, and would otherwise fail only at the download.
+    """
+    if location.startswith("hf://"):
         return
-    problem = f"args.{key}: {location} is no local path, and {doubt}."
-    if hint := local_path_hint(location):
+    hub_problem = _problem_with_hub_id(location)
+    if hub_problem is None:
+        return
+    problem = f"args.{key}: {location} is no local path, and {hub_problem}."
+    hint = local_path_hint(location)
+    if hint:
         findings.mistake(f"{problem}{hint} If you did mean the Hub, write hf://{location}.")
     else:
         findings.warn(f"{problem} Check its spelling and the working folder, or else the network and HF_TOKEN.")
 
 
-def _doubt_of_the_hub(repository: str) -> str | None:
+def _problem_with_hub_id(repository: str) -> str | None:
     import huggingface_hub
 
     try:
@@ -81,14 +103,20 @@ def _doubt_of_the_hub(repository: str) -> str | None:
 
 
 def local_path_hint(location: str) -> str:
-    """A sentence to append that offers the relative path of the nearest spelling, or nothing."""
+    """Return a sentence to append that offers the existing relative path of the nearest spelling, or else ""."""
     path = Path()
     for part in location.split("/"):
-        names = os.listdir(path) if path.is_dir() and os.access(path, os.R_OK) else []
-        spellings = {name.lower(): name for name in names}
-        # `atlas` may stand for `atlas.nemo`.
-        spellings = {Path(name).stem.lower(): name for name in names} | spellings
-        if not (nearest := get_close_matches(part.lower(), spellings, n=1, cutoff=0.75)):
+        nearest = _nearest_entry(path, part)
+        if nearest is None:
             return ""
-        path /= spellings[nearest[0]]
+        path /= nearest
     return f" Did you mean {str(path)!r}?"
+
+
+def _nearest_entry(folder: Path, misspelt_name: str) -> str | None:
+    can_be_listed = folder.is_dir() and os.access(folder, os.R_OK)
+    names = os.listdir(folder) if can_be_listed else []
+    by_stem = {Path(name).stem.lower(): name for name in names}  # `atlas` may stand for `atlas.nemo`.
+    by_spelling = by_stem | {name.lower(): name for name in names}
+    matches = get_close_matches(misspelt_name.lower(), by_spelling, n=1, cutoff=_MIN_PATH_SIMILARITY)
+    return by_spelling[matches[0]] if matches else None
