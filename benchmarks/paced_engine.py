@@ -6,7 +6,7 @@ import time
 import orjson
 
 from nemoserve.engine.requests.asgi_call import current_generation
-from tests.support.fake_engine import FakeBackend
+from tests.support.fake_engine import FakeEngine
 
 TOKENS_A_SECOND = 50  # Of each stream.
 _EVENT = (
@@ -16,7 +16,7 @@ _EVENT = (
 _END = b'data: {"choices":[],"usage":{"completion_tokens":%d}}\n\ndata: [DONE]\n\n'
 
 
-class PacedBackend(FakeBackend):
+class PacedEngine(FakeEngine):
     def __init__(self):
         super().__init__()
         self.app = self._complete
@@ -45,7 +45,7 @@ class PacedBackend(FakeBackend):
 
 
 async def start_paced(spec, name):
-    return PacedBackend()
+    return PacedEngine()
 
 
 def build_model(args):

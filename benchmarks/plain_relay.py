@@ -8,13 +8,13 @@ from starlette.responses import StreamingResponse
 
 from benchmarks.peers import spec_like_ours
 from nemoserve.engine.requests.asgi_call import Generation, current_generation
-from nemoserve.engine.running import start_vllm
+from nemoserve.engine.startup import start_vllm
 
 
 class Engine:
     async def __init__(self, spec):
         os.environ.update(spec.environment)
-        self.backend = await start_vllm(spec, "m")
+        self.engine = await start_vllm(spec, "m")
 
     async def chunks(self, body):
         current_generation.set(Generation(not_resumable="the engine must merge no chunks"))
@@ -22,7 +22,7 @@ class Engine:
         scope["headers"] = [(b"content-type", b"application/json")]
         incoming, outgoing = asyncio.Queue(), asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": body})
-        answering = asyncio.create_task(self.backend.app(scope, incoming.get, outgoing.put))
+        answering = asyncio.create_task(self.engine.app(scope, incoming.get, outgoing.put))
         await outgoing.get()
         while (message := await outgoing.get()).get("more_body"):
             yield message["body"]

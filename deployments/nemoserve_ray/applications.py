@@ -1,10 +1,8 @@
-"""The two builders that a serve config names."""
+"""The two builders that a serve config names: one makes the ingress's Serve application, and one a model's."""
 
 import os
 import uuid
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any
 
 import ray
 from ray import serve
@@ -13,10 +11,12 @@ from ray.serve.exceptions import RayServeException
 
 from nemoserve.config import Device, IngressArgs, ModelArgs, parse
 from nemoserve.engine.devices import resolve_device
-from nemoserve.engine.options import engine_spec, sequences_at_once
-from nemoserve.engine.running import start_vllm
+from nemoserve.engine.interface import EngineStarter
+from nemoserve.engine.options import EngineSpec, engine_spec, sequences_at_once
 from nemoserve.engine.sizing.model_shape import ModelShape
+from nemoserve.engine.startup import start_vllm
 from nemoserve.errors import NemoserveError
+from nemoserve.json_types import JsonObject
 from nemoserve.versions import require_pinned_versions
 from nemoserve_ray import ray_internals
 from nemoserve_ray.hardware import live_nodes
@@ -28,10 +28,9 @@ from nemoserve_ray.ingress.stand_in import refuse_to_start
 from nemoserve_ray.model.autoscaling import autoscaling_config, ingress_autoscaling
 from nemoserve_ray.model.converter import Converter
 from nemoserve_ray.model.deployment_info import CONVERTER, INGRESS, REPLICA, DeploymentInfo, preparation_key
-from nemoserve_ray.model.initial_conversion import prepare_model
-from nemoserve_ray.model.placement import ON_THE_HEAD, plan_placement
+from nemoserve_ray.model.initial_conversion import ServableModel, prepare_model
+from nemoserve_ray.model.placement import ON_THE_HEAD, Placement, plan_placement
 from nemoserve_ray.model.replica import Replica
-from nemoserve_ray.model.supervised_engine import StartBackend
 
 _INGRESS_DRAIN_S = 600
 _INGRESS_REQUESTS = 100_000  # Each model bounds its own queue.
@@ -41,7 +40,8 @@ _NO_ACCESS_LOG = {"enable_access_log": False}
 _LARGE_MESSAGES = {"runtime_env": {"env_vars": {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30)}}}
 
 
-def build_ingress(args: dict[str, Any]) -> serve.Application:
+def build_ingress(args: JsonObject) -> serve.Application:
+    """An ingress that cannot start is replaced by a stand-in, which tells each client why."""
     try:
         require_pinned_versions()
         ingress = parse(IngressArgs, args)
@@ -60,43 +60,80 @@ def build_ingress(args: dict[str, Any]) -> serve.Application:
     ).bind(ingress)
 
 
-def _require_keys_if_exposed(ingress: IngressArgs, placement: dict[str, Any]) -> None:
+def _require_keys_if_exposed(ingress: IngressArgs, placement: JsonObject) -> None:
     """The ingress checks this again as it starts. But if it fails only then, Serve holds the requests for it."""
     details = ray_internals.running_serve_details()
-    if details is None or ingress.allow_anonymous or is_loopback(host := host_of(details)):
+    if details is None or ingress.allow_anonymous:
+        return
+    host = host_of(details)
+    if is_loopback(host):
         return
     # The builder may run on another node than the ingress will, and that node's environment is the one that counts.
     if not ray.get(ray.remote(has_api_keys).options(**placement).remote()):
         raise open_to_a_network(host)
 
 
-def build_model(args: dict[str, Any]) -> serve.Application:
+def build_model(args: JsonObject) -> serve.Application:
     """Converts first and binds afterwards, so that no device is held during conversion."""
     return build_model_on(start_vllm, args)
 
 
-def build_model_on(start_backend: StartBackend, args: dict[str, Any]) -> serve.Application:
+def build_model_on(starter: EngineStarter, args: JsonObject) -> serve.Application:
     """`build_model` for any engine, so that what lies around the engine can be tested and measured alone."""
     try:
         require_pinned_versions()
-        model = parse(ModelArgs, args)
-        device = resolve_device(model)
-        folder, shape, converted = prepare_model(model, preparation_key(args))
-        shape.check(model, device)
+        model_args = parse(ModelArgs, args)
+        device = resolve_device(model_args)
+        model = prepare_model(model_args, preparation_key(args))
+        model.shape.check(model_args, device)
     except NemoserveError as error:
         raise RayServeException(str(error)) from None  # Serve retries any other exception, and shows its traceback.
-    return _bind(model, device, folder, shape, converted, start_backend)
+    return _bind_deployments(model_args, device, model, starter)
 
 
-def _bind(
-    args: ModelArgs, device: Device, folder: Path, shape: ModelShape, converted: bool, start_backend: StartBackend
+def _bind_deployments(
+    args: ModelArgs, device: Device, model: ServableModel, starter: EngineStarter
 ) -> serve.Application:
     placement = plan_placement(args, device, live_nodes())
-    spec = engine_spec(args, device, folder, shape, stage_bundles=placement.stage_bundles)
+    spec = engine_spec(args, device, model.folder, model.shape, stage_bundles=placement.stage_bundles)
+    info = _deployment_info(args, device, model.shape, spec, placement)
+    has_room_for_another = placement.fits(ray_internals.free_resources_by_node())
+    replica = serve.deployment(
+        Replica,
+        name=REPLICA,
+        user_config=asdict(info),
+        ray_actor_options=placement.actor_options | _LARGE_MESSAGES,
+        placement_group_bundles=placement.bundles,
+        placement_group_strategy=placement.strategy,
+        autoscaling_config=autoscaling_config(args, device),
+        # Requests beyond a batch wait in the ingress, where a new replica can still take them.
+        max_ongoing_requests=info.capacity + info.kept_for_base,
+        graceful_shutdown_timeout_s=args.drain_timeout_s,
+        health_check_period_s=2,
+        request_router_config=RequestRouterConfig(request_router_class=AffinityRouter),
+        # In an update, Serve would wait for ever for a new replica that has no room to start beside the old one.
+        max_surge_percent=1 if has_room_for_another else 0,
+        logging_config=_NO_ACCESS_LOG,
+    ).bind(args, device, spec, info.build, starter)
+    max_lora_rank = spec.options["max_lora_rank"] if args.has_adapters else None
+    # The Converter is the root, since Serve gives a root ports and a draining period that a replica has no use for.
+    return serve.deployment(
+        Converter,
+        name=CONVERTER,
+        ray_actor_options=dict(ON_THE_HEAD),
+        max_ongoing_requests=_CONVERTER_REQUESTS,
+        max_surge_percent=100,
+        logging_config=_NO_ACCESS_LOG,
+    ).bind(args, model.folder, max_lora_rank, model.converted_now, replica)
+
+
+def _deployment_info(
+    args: ModelArgs, device: Device, shape: ModelShape, spec: EngineSpec, placement: Placement
+) -> DeploymentInfo:
     capacity = sequences_at_once(args, device)
-    slots = spec.options["max_loras"] if args.has_adapters else 0
-    may_lack_slots = args.has_adapters and (args.adapter_dir is not None or len(args.adapters) >= slots)
-    card = DeploymentInfo(
+    adapter_slots = spec.options["max_loras"] if args.has_adapters else 0
+    may_lack_slots = args.has_adapters and (args.adapter_dir is not None or len(args.adapters) >= adapter_slots)
+    return DeploymentInfo(
         build=uuid.uuid4().hex,
         max_model_len=shape.served_length(args) or None,
         min_replicas=args.autoscaling.min_replicas,
@@ -110,32 +147,6 @@ def _bind(
         max_upload_bytes=args.max_adapter_bytes if args.adapter_dir else None,
         lora_uids=args.lora_uids,
         triton=args.triton.model_dump(),
-        adapter_slots=slots,
+        adapter_slots=adapter_slots,
         kept_for_base=max(1, capacity // 4) if may_lack_slots else 0,
     )
-    replica = serve.deployment(
-        Replica,
-        name=REPLICA,
-        user_config=asdict(card),
-        ray_actor_options=placement.actor_options | _LARGE_MESSAGES,
-        placement_group_bundles=placement.bundles,
-        placement_group_strategy=placement.strategy,
-        autoscaling_config=autoscaling_config(args, device),
-        # Requests beyond a batch wait in the ingress, where a new replica can still take them.
-        max_ongoing_requests=card.capacity + card.kept_for_base,
-        graceful_shutdown_timeout_s=args.drain_timeout_s,
-        health_check_period_s=2,
-        request_router_config=RequestRouterConfig(request_router_class=AffinityRouter),
-        # Serve would wait for ever for a new replica that has no room to start beside the old one.
-        max_surge_percent=1 if placement.fits(ray_internals.free_resources_by_node()) else 0,
-        logging_config=_NO_ACCESS_LOG,
-    ).bind(args, device, spec, card.build, start_backend)
-    # The Converter is the root, since Serve gives a root ports and a draining period that a replica has no use for.
-    return serve.deployment(
-        Converter,
-        name=CONVERTER,
-        ray_actor_options=dict(ON_THE_HEAD),
-        max_ongoing_requests=_CONVERTER_REQUESTS,
-        max_surge_percent=100,
-        logging_config=_NO_ACCESS_LOG,
-    ).bind(args, folder, spec.options["max_lora_rank"] if args.has_adapters else None, converted, replica)

@@ -4,25 +4,34 @@ import asyncio
 import json
 import logging
 import uuid
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from contextvars import copy_context
 from dataclasses import replace
 from logging.handlers import MemoryHandler
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import ray
 from ray.experimental import internal_kv
 
+from nemoserve.json_types import JsonObject
+
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+    from ray.serve.handle import DeploymentHandle, DeploymentResponse, DeploymentResponseGenerator
+    from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+    from ray.util.metrics import Counter
+
 _NOTES_NAMESPACE = "nemoserve"
 
 
-async def serve_details() -> dict[str, Any]:
-    """`serve.status()` blocks, and leaves out each application's config and each replica's node."""
+async def serve_details() -> JsonObject:
+    """Serve's full status. The public `serve.status()` blocks, and leaves out configs and the replicas' nodes."""
     return dict(await _controller().get_serve_instance_details.remote())
 
 
-def running_serve_details() -> dict[str, Any] | None:
+def running_serve_details() -> JsonObject | None:
     """`serve_details` for a caller with no event loop, who may be building an application before Serve has started."""
     from ray.serve.context import _get_global_client
 
@@ -30,8 +39,8 @@ def running_serve_details() -> dict[str, Any] | None:
     return None if client is None else dict(client.get_serve_details())
 
 
-async def unlisted_deployment(application: str, deployment: str) -> tuple[Any, int] | None:
-    """A deployment's `user_config` and its running replicas, if it exists.
+async def unlisted_deployment(application: str, deployment: str) -> tuple[JsonObject, int] | None:
+    """A deployment's `user_config` and the number of its running replicas, if it exists.
 
     While an update builds, and after it fails, the old deployments serve on but Serve's details list none.
     """
@@ -40,16 +49,18 @@ async def unlisted_deployment(application: str, deployment: str) -> tuple[Any, i
     identity = DeploymentID(deployment, application)
     config = await _controller().get_deployment_config.remote(identity)
     running = await _controller()._all_running_replicas.remote()
-    return None if config is None or identity not in running else (config.user_config, len(running[identity]))
+    if config is None or identity not in running:
+        return None
+    return config.user_config, len(running[identity])
 
 
-def _controller() -> Any:
+def _controller() -> "ActorHandle":
     from ray.serve.context import _get_global_client
 
     return _get_global_client()._controller
 
 
-def new_handle(application: str, deployment: str) -> Any:
+def new_handle(application: str, deployment: str) -> "DeploymentHandle":
     """Serve caches handles, and one from before a deployment was removed goes on refusing after it is added again."""
     from ray.serve.context import _get_global_client
 
@@ -59,18 +70,18 @@ def new_handle(application: str, deployment: str) -> Any:
     return client.get_handle(deployment, application, check_exists=False)
 
 
-def connect(handle: Any) -> None:
+def learn_replicas_now(handle: "DeploymentHandle") -> None:
     """Have a handle learn its replicas now. It would wait for its first call, when the controller may be away."""
     handle._init_router()
 
 
-def knows_a_replica(handle: Any) -> bool:
+def knows_a_replica(handle: "DeploymentHandle") -> bool:
     """A router drops a replica that it finds dead, without waiting for the controller to say so."""
     router = handle._init_router()._asyncio_router.request_router
     return router is not None and bool(router.curr_replicas)
 
 
-def counted_as_queued(handle: Any) -> AbstractContextManager[None]:
+def counted_as_queued(handle: "DeploymentHandle") -> AbstractContextManager[None]:
     """Serve scales on the requests in a handle's queue. This adds one that waits outside it."""
     metrics = handle._init_router()._asyncio_router._metrics_manager
     queued: AbstractContextManager[None] = metrics.wrap_queued_request(is_retry=True, num_curr_replicas=1)
@@ -83,27 +94,32 @@ def has_replicas_named(deployment: str) -> bool:
     return any(name.startswith("SERVE_REPLICA::") and f"#{deployment}#" in name for name in names)
 
 
-def call_apart(handle: Any, *arguments: Any) -> Any:
-    """Calls made for one client's request share an id. If two of them wait at once, Serve's router spins for ever."""
+def call_with_own_request_id(
+    handle: "DeploymentHandle", *arguments: object
+) -> "DeploymentResponse | DeploymentResponseGenerator":
+    """Call a handle under a request id of its own.
+
+    Calls made for one client's request share an id. If two of them wait at once, Serve's router spins for ever.
+    """
     from ray.serve.context import _get_serve_request_context, _serve_request_context
 
-    apart = replace(_get_serve_request_context(), _internal_request_id=uuid.uuid4().hex, grpc_context=None)
+    request_context = replace(_get_serve_request_context(), _internal_request_id=uuid.uuid4().hex, grpc_context=None)
     context = copy_context()
-    context.run(_serve_request_context.set, apart)
+    context.run(_serve_request_context.set, request_context)
     return context.run(handle.remote, *arguments)
 
 
-def forget_requests_by_key(router: Any) -> None:
+def forget_requests_by_key(router: "RequestRouter") -> None:
     """A router files each request that has a key, body and all, and only Serve's own multiplexing takes it out."""
     router._pending_requests_by_model_id.clear()
 
 
-def back_off_between_tries(pending_request: Any) -> None:
+def back_off_between_tries(pending_request: "PendingRequest") -> None:
     """Without this flag, which Serve's own routers set, Serve spins while every replica is full."""
     pending_request.routing_context.should_backoff = True
 
 
-async def hang_up_when_dead(replica: Any) -> None:
+async def hang_up_when_dead(replica: "RunningReplica") -> None:
     """Cancel the calls to a replica that has left its router, once Ray says that it is dead.
 
     Serve's gRPC channels have no keep-alive, so a call to a node that lost power would wait for ever.
@@ -171,18 +187,26 @@ def keep_warnings_in_serve_log() -> None:
             handler.close = handler.flush  # type: ignore[method-assign]
 
 
-def write_note(key: str, note: dict[str, Any] | None) -> None:
-    """Leave word for another process. Serve's status has no room for it, and its writer may be about to exit."""
+def write_note(key: str, note: Mapping[str, object] | None) -> None:
+    """Leave a small JSON document for other processes, in Ray's key-value store. None removes it.
+
+    Serve's status has no room for such things, and the writer may be about to exit.
+    """
     if note is None:
         internal_kv._internal_kv_del(key, namespace=_NOTES_NAMESPACE)
     else:
         internal_kv._internal_kv_put(key, json.dumps(note), namespace=_NOTES_NAMESPACE)
 
 
-def read_note(key: str) -> dict[str, Any]:
+def read_note(key: str) -> JsonObject:
+    """A note that nobody has written reads as empty."""
     return dict(json.loads(internal_kv._internal_kv_get(key, namespace=_NOTES_NAMESPACE) or "{}"))
 
 
-def start_at_zero(counter: Any, tags: dict[str, str]) -> None:
+def start_at_zero(counter: "Counter", tags: dict[str, str]) -> None:
     """`Counter.inc` refuses 0, and Ray exports no series until it has a value."""
     counter._record(0, tags)
+
+
+call_apart = call_with_own_request_id  # TEMP
+connect = learn_replicas_now  # TEMP

@@ -12,10 +12,8 @@ import pytest
 
 from nemoserve.batch import lines
 from nemoserve.batch.journal import open_journal
-from nemoserve.batch.models import prepare_batch_model
-from nemoserve.config import ModelArgs
 from nemoserve.errors import ConfigError, OutputError
-from tests.support.references import ATLAS, LORA, LORA_TP2, ROOT, ZARR, run_cli
+from tests.support.references import ROOT, run_cli
 
 
 def entry(custom_id, **changes):
@@ -34,7 +32,7 @@ def answer(files, most=None, model="first", restart=False):
         journal.require_same_models({"m": model}, {"m": journal.index.count("records")})
         pending = list(journal.index.pending())
         for line in pending[::-1][:most]:
-            journal.append(line.answered(200, b"{}"))
+            journal.append(line.answer_record(200, b"{}"))
         if most is None:
             journal.finish()
     return [line.position for line in pending]
@@ -50,31 +48,53 @@ def test_a_batch_goes_on_after_a_torn_record_and_a_resaved_input(files):
     output.write_bytes(output.read_bytes()[:-9])
     source.write_bytes(b"\xef\xbb\xbf\r\n" + source.read_bytes().replace(b"\n", b" \r\n\r\n") + b"\r\n")
     assert answer(files) == [1, 2, 3]
-    assert [each["custom_id"] for each in records(output)] == [f"é{n}" for n in range(5)]
+    assert [record["custom_id"] for record in records(output)] == [f"é{n}" for n in range(5)]
+
+
+def test_a_finished_batch_is_left_as_it_is_with_only_its_progress_beside_it(files):
+    output = files[1]
+    answer(files, most=3)
+    answer(files)
     whole = output.read_bytes()
-    assert (answer(files), output.read_bytes()) == ([], whole)
+    assert answer(files) == []
+    assert output.read_bytes() == whole
     assert sorted(path.name for path in output.parent.iterdir()) == ["in.jsonl", "out.jsonl", "out.jsonl.progress"]
 
 
-def test_changes_are_noticed_and_nothing_is_lost(files):
-    source, output = files
+def test_a_changed_model_is_refused_and_nothing_is_lost(files):
+    output = files[1]
     answer(files, most=2)
     kept = output.read_bytes()
     with pytest.raises(OutputError, match="'m' or its settings have changed since it gave 2"):
         answer(files, model="second")
+    assert output.read_bytes() == kept
+
+
+def test_a_changed_input_is_refused_until_the_batch_is_restarted(files):
+    source, output = files
+    answer(files, most=2)
+    kept = output.read_bytes()
     source.write_text(source.read_text().replace("/v1/completions", "/v1/embeddings", 1))
     with pytest.raises(OutputError, match=r"in\.jsonl has changed.*--restart"):
         answer(files)
     assert output.read_bytes() == kept
-    assert len(answer(files, restart=True)) == len(records(output)) == 5
+    assert len(answer(files, restart=True)) == 5
+    assert len(records(output)) == 5
 
 
-def test_files_that_are_not_ours_and_a_second_run_are_refused(files):
-    source, output = files
+def test_a_second_run_on_one_output_is_refused(files):
     with open_journal(*files, restart=False), pytest.raises(OutputError, match="Another batch"):
         answer(files)
+
+
+def test_the_input_cannot_be_the_output(files):
+    source = files[0]
     with pytest.raises(OutputError, match="is the input"):
         answer((source, source), restart=True)
+
+
+def test_an_output_that_no_batch_wrote_is_left_alone(files):
+    output = files[1]
     output.write_text("mine\n")
     with pytest.raises(OutputError, match="no batch's progress"):
         answer(files)
@@ -97,20 +117,23 @@ def test_each_bad_line_gets_a_record_with_its_number(files, capsys, monkeypatch)
     }
     source.write_text("\n\n".join(causes))
     status, printed = run_cli(capsys, "batch", source, output, "--config", ROOT / "serve_config.yaml")
-    assert (status, "9 records, of which 9 are errors" in printed) == (0, True)
+    assert status == 0
+    assert "9 records, of which 9 are errors" in printed
     for index, (record, cause) in enumerate(zip(records(output), causes.values(), strict=True)):
         assert record["error"]["message"].startswith(f"Line {2 * index + 1}: ")
         assert cause in record["error"]["message"]
-    assert [each["custom_id"] for each in records(output)] == [None, None, "a", None, "b", "c", "d", None, "e"]
+    assert [record["custom_id"] for record in records(output)] == [None, None, "a", None, "b", "c", "d", None, "e"]
 
 
 def parquet():
-    pq.write_table(pa.table({"prompt": ["Hello"]}), file := io.BytesIO())
+    file = io.BytesIO()
+    pq.write_table(pa.table({"prompt": ["Hello"]}), file)
     return file.getvalue()
 
 
 def tar(content):
-    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w") as archive:
         member = tarfile.TarInfo("in.jsonl")
         member.size = len(content)
         archive.addfile(member, io.BytesIO(content))
@@ -174,17 +197,3 @@ def test_the_progress_of_the_first_release_goes_on(files):
     state = {"format_version": 1, "input": digest, "models": {"m": "first"}}
     output.with_suffix(".jsonl.progress").write_text(json.dumps(state))
     assert answer(files) == [1, 3, 4, 5]
-
-
-def test_what_counts_as_another_model():
-    def fingerprints(**changes):
-        args = ModelArgs(**{"checkpoint": str(ZARR.path), "adapters": {"a": str(LORA.path)}} | changes)
-        model = prepare_batch_model("m", args, ["a"])
-        return model.fingerprint_of(None), model.fingerprint_of("a")
-
-    base, adapted = fingerprints()
-    assert fingerprints(engine={"max_num_seqs": 2}, weight_storage="file") == (base, adapted)
-    replaced = fingerprints(adapters={"a": str(LORA_TP2.path)})
-    assert (replaced[0] == base, replaced[1] == adapted) == (True, False)
-    for changes in ({"checkpoint": str(ATLAS.path)}, {"dtype": "float32"}, {"engine": {"seed": 3}}):
-        assert fingerprints(**changes)[0] != base

@@ -14,7 +14,7 @@ def chunk_at(first):
     return [Line(position, position) for position in range(first, first + 4)]
 
 
-def suspects(answer, notes):
+def finder(answer, notes):
     return PoisonLineFinder(answer, lambda key: notes.get(key) or {}, notes.__setitem__)
 
 
@@ -28,18 +28,19 @@ def suspects(answer, notes):
     ],
 )
 def test_only_a_line_that_kills_by_itself_gets_an_error(kills, errors, deaths):
-    notes, died = {}, 0
+    notes = {}
+    died = 0
 
     def answer(lines):
         if kills({line.position for line in lines}, died):
             raise SystemExit
-        return [line.answered(200, b"{}") for line in lines]
+        return [line.answer_record(200, b"{}") for line in lines]
 
     for died in range(deaths):  # noqa: B007
         with pytest.raises(SystemExit):
-            suspects(answer, notes).records_of(chunk_at(1))
+            finder(answer, notes).records_of(chunk_at(1))
     died += 1
-    records = list(map(json.loads, suspects(answer, notes).records_of(chunk_at(1))))
+    records = list(map(json.loads, finder(answer, notes).records_of(chunk_at(1))))
     assert [record["id"] for record in records] == [f"batch_req_{n}" for n in (1, 2, 3, 4)]
     assert [record["error"]["line"] for record in records if record["error"]] == errors
     assert not any(notes.values())
@@ -48,7 +49,9 @@ def test_only_a_line_that_kills_by_itself_gets_an_error(kills, errors, deaths):
 def test_a_suspect_shares_the_engine_with_no_other_chunk():
     firsts = range(0, 160, 4)
     notes = {first: {"tries": 2} for first in firsts[3::5]}
-    suspected, running, seen = set(notes), set(), []
+    suspected = set(notes)
+    running = set()
+    seen = []
 
     def answer(lines):
         running.add(lines[0].position)
@@ -58,5 +61,5 @@ def test_a_suspect_shares_the_engine_with_no_other_chunk():
         return []
 
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(suspects(answer, notes).records_of, map(chunk_at, firsts)))
+        list(pool.map(finder(answer, notes).records_of, map(chunk_at, firsts)))
     assert [len(together) for together in seen if together & suspected] == [1] * len(suspected)

@@ -11,21 +11,21 @@ from nemoserve.adapters import catalog
 from nemoserve.adapters.views import State
 from nemoserve.config import ModelArgs
 from nemoserve_ray.ingress.models.adapter_directory import AdapterDirectory
-from nemoserve_ray.model import converter as shell
+from nemoserve_ray.model import converter as converter_module
 from tests.support.references import LORA, ZARR
 
 
 @pytest.fixture
 async def ingress(tmp_path, monkeypatch):
     """It follows a Converter whose `adapter_dir` is `tmp_path / "adapters"`."""
-    monkeypatch.setattr(shell.serve, "get_replica_context", lambda: SimpleNamespace(app_name="m"))
-    monkeypatch.setattr(shell, "ConversionMetrics", lambda name: SimpleNamespace(count=lambda *labels: None))
-    for module, delay in [(shell, "SCAN_INTERVAL_S"), (shell, "SETTLE_S"), (catalog, "SETTLE_S")]:
+    monkeypatch.setattr(converter_module.serve, "get_replica_context", lambda: SimpleNamespace(app_name="m"))
+    monkeypatch.setattr(converter_module, "ConversionMetrics", lambda name: SimpleNamespace(count=lambda *labels: None))
+    for module, delay in [(converter_module, "SCAN_INTERVAL_S"), (converter_module, "SETTLE_S"), (catalog, "SETTLE_S")]:
         monkeypatch.setattr(module, delay, 0.01)
     monkeypatch.setattr(background, "RESTART_DELAY_S", 0)
     (tmp_path / "adapters").mkdir()
     args = ModelArgs(checkpoint=str(ZARR.path), adapter_dir=str(tmp_path / "adapters"))
-    converter = object.__new__(shell.Converter)
+    converter = object.__new__(converter_module.Converter)
     await converter.__init__(args, convert(ZARR.path, tmp_path / "base"), 64, False, None)
     directory = AdapterDirectory("m", lambda method, *arguments: getattr(converter, method)(*arguments))
     directory.enable(True)
@@ -45,7 +45,7 @@ def break_down(*arguments):
 
 
 async def test_scans_go_on_after_their_task_has_failed(ingress, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(shell.logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(converter_module.logger, "handlers", [caplog.handler])
     with monkeypatch.context() as patched:
         patched.setattr(catalog.AdapterCatalog, "views", break_down)
         await until(lambda: "is started again" in caplog.text)

@@ -1,3 +1,5 @@
+"""The placement group of a replica, and the options that vLLM gets for that layout."""
+
 from pathlib import Path
 
 import pytest
@@ -6,8 +8,8 @@ import yaml
 from nemoserve.config import ModelArgs
 from nemoserve.engine.options import engine_spec
 from nemoserve.engine.sizing.model_shape import ModelShape
-from nemoserve.engine.vllm_internals.server import parse_options
-from nemoserve_ray.model.placement import plan_placement, total
+from nemoserve.engine.vllm_internals.command_line import parse_options
+from nemoserve_ray.model.placement import plan_placement, total_resources
 from tests.support.references import ROOT
 
 LLAMA_8B = ModelShape(32, 32, 8, 128, 14336, 131072, None, "bfloat16", 16 * 10**9)
@@ -33,7 +35,8 @@ def args(tp=1, pp=1, **more):
 )
 def test_a_stage_shares_a_node_wherever_it_fits_on_one(model, gpus_per_node, bundles, strategy):
     placement = plan_placement(model, "cuda", [{"CPU": 8}, {"CPU": 8, "GPU": gpus_per_node}])
-    assert (placement.bundles, placement.strategy) == ([{"GPU": count} for count in bundles], strategy)
+    assert placement.bundles == [{"GPU": count} for count in bundles]
+    assert placement.strategy == strategy
 
 
 @pytest.mark.parametrize("device", ["cuda", "cpu", "neuron"])
@@ -55,19 +58,21 @@ def test_room_is_counted_node_by_node():
     stages = plan_placement(args(2, 2), "cuda")
     assert stages.fits([{"GPU": 3}, {"GPU": 2}])
     assert not stages.fits([{"GPU": 3}, {"GPU": 1}, {"GPU": 1}])
+
+
+def test_a_node_with_another_accelerator_has_no_room():
     assert not plan_placement(args(accelerator_type="H100"), "cuda").fits([{"GPU": 8, "accelerator_type:T4": 1}])
 
 
 @pytest.mark.parametrize(("device", "limit"), [("cuda", {"GPU": 1}), ("cpu", {"CPU": 2})])
 def test_the_default_config_fits_one_gpu_or_two_cores(device, limit):
-    models = [
-        ModelArgs(**each["args"])
-        for each in yaml.safe_load((ROOT / "serve_config.yaml").read_text())["applications"][1:]
-    ]
-    needed = total(
+    _ingress, *applications = yaml.safe_load((ROOT / "serve_config.yaml").read_text())["applications"]
+    models = [ModelArgs(**application["args"]) for application in applications]
+    needed = total_resources(
         plan_placement(model, device).needed for model in models for _ in range(model.autoscaling.most_replicas)
     )
-    assert all(amount <= limit[name] for name, amount in needed.items())
+    for name, amount in needed.items():
+        assert amount <= limit[name], name
 
 
 def parsed(model, device):
@@ -79,23 +84,23 @@ def parsed(model, device):
 def test_cuda_options_reach_vllm():
     engine = {"enable-prefix-caching": False, "max_num_seqs": 64, "hf_overrides": {"a": 1}, "trust_remote_code": False}
     options = parsed(args(2, quantization="fp8", engine=engine), "cuda")
-    assert (options.quantization, options.distributed_executor_backend, options.tensor_parallel_size) == (
-        "fp8",
-        "ray",
-        2,
-    )
-    assert (options.enable_prefix_caching, options.max_num_seqs, options.hf_overrides) == (False, 64, {"a": 1})
-    assert (options.enforce_eager, options.trust_remote_code) == (False, False)
+    assert options.quantization == "fp8"
+    assert options.distributed_executor_backend == "ray"
+    assert options.tensor_parallel_size == 2
+    assert options.enable_prefix_caching is False
+    assert options.max_num_seqs == 64
+    assert options.hf_overrides == {"a": 1}
+    assert options.enforce_eager is False
+    assert options.trust_remote_code is False
 
 
 def test_neuron_options_reach_vllm():
     settings = {"neuron_config": {"num_seqs_buckets": [1, 2]}}
     model = args(8, engine={"additional_config": settings})
     assert plan_placement(model, "neuron").bundles == [{"neuron_cores": 8}]
-    assert (parsed(model, "neuron").additional_config, parsed(model, "neuron").distributed_executor_backend) == (
-        settings,
-        "mp",
-    )
+    options = parsed(model, "neuron")
+    assert options.additional_config == settings
+    assert options.distributed_executor_backend == "mp"
 
 
 def test_the_cpu_kv_cache_holds_at_least_one_full_sequence():

@@ -1,4 +1,4 @@
-"""The self-test's model, its reference and its judge, held against NVIDIA's logits and against transformers."""
+"""The self-test's model, its reference and its judge, compared with NVIDIA's logits and against transformers."""
 
 import json
 from dataclasses import replace

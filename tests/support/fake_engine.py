@@ -15,7 +15,7 @@ from starlette.routing import Route
 from nemoserve.engine.requests.asgi_call import current_generation
 
 
-class FakeBackend:
+class FakeEngine:
     steps = 0
     dead = False
     not_resumable = None
@@ -72,7 +72,8 @@ class FakeBackend:
         yield "data: [DONE]\n\n"
 
     async def count(self, body):
-        generation, length = current_generation.get(), body.get("max_tokens", 4)
+        generation = current_generation.get()
+        length = body.get("max_tokens", 4)
         self.generating += 1
         try:
             for token in range(len(generation.resume_from or ()), length):
@@ -81,7 +82,8 @@ class FakeBackend:
                 while token == length // 2 and "user" in body and not os.access(body["user"], os.F_OK):  # noqa: ASYNC110
                     await asyncio.sleep(0.02)
                 generation.token_ids.append(token)
-                generation.has_text, generation.finished = True, token == length - 1
+                generation.has_text = True
+                generation.finished = token == length - 1
                 yield f"{token} "
         finally:
             self.generating -= 1
@@ -90,7 +92,7 @@ class FakeBackend:
 async def start_fake(spec, name):
     if "fail" in spec.options:
         raise RuntimeError(spec.options["fail"])
-    return FakeBackend(spec.options)
+    return FakeEngine(spec.options)
 
 
 def build_model(args):
@@ -101,3 +103,6 @@ def build_model(args):
 
 def counted(length):
     return "".join(f"{token} " for token in range(length))
+
+
+FakeBackend = FakeEngine  # TEMP

@@ -1,11 +1,15 @@
-"""A batch's lines and which of them have a record, on disk so that memory does not grow. Each run builds it anew."""
+"""A batch's lines, and which of them have a record. It is in SQLite so that memory does not grow with the input.
+
+Each run builds it anew from the input and the output, so it is no stored format.
+"""
 
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-from nemoserve.batch.lines import Line
+from nemoserve.batch.lines import NO_CUSTOM_ID, Line
 
 _CHUNK_BYTES = 2**20
 _TABLES = f"""
@@ -16,9 +20,32 @@ _TABLES = f"""
     CREATE VIEW pending AS SELECT * FROM lines WHERE position NOT IN records_by_position;
     CREATE VIEW records_by_position AS SELECT position FROM records;
 """
+_INSERT_LINE = f"INSERT INTO lines VALUES ({', '.join('?' * len(Line._fields))})"
 
 
-class Index:
+class RecordSpan(NamedTuple):
+    """Where the record of one line lies in the output."""
+
+    position: int  # That of the line.
+    start: int
+    size: int
+
+
+class ModelUse(NamedTuple):
+    """A model or one of its adapters, and how many valid lines ask for it."""
+
+    model: str
+    adapter: str | None
+    pending: int
+    done: int
+
+    @property
+    def name(self) -> str:
+        """As the lines write it."""
+        return self.model if self.adapter is None else f"{self.model}:{self.adapter}"
+
+
+class LineIndex:
     def __init__(self, path: Path) -> None:
         self.path = path
         path.unlink(missing_ok=True)
@@ -26,38 +53,42 @@ class Index:
         self._database.executescript(_TABLES)
 
     def add_lines(self, lines: Iterable[Line]) -> None:
-        with self._database as database:
+        with self._database:
             for line in lines:
-                if line.custom_id != b"null":
-                    database.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (line.custom_id, line.number))
-                    (first,) = database.execute(
-                        "SELECT number FROM ids WHERE custom_id = ?", (line.custom_id,)
-                    ).fetchone()
-                    if first != line.number:
-                        problem = f"Its custom_id {line.custom_id.decode()} is that of line {first}. Give each its own."
-                        line = Line(line.position, line.number, problem=problem)
-                database.execute(f"INSERT INTO lines VALUES ({', '.join('?' * len(line))})", line)
+                self._database.execute(_INSERT_LINE, self._with_unique_id(line))
 
-    def add_records(self, records: Iterable[tuple[int, int, int]]) -> None:
-        """Each one's line, and where it lies in the output. Of two for one line, the first counts."""
-        with self._database as database:
-            database.executemany("INSERT OR IGNORE INTO records VALUES (?, ?, ?)", records)
+    def _with_unique_id(self, line: Line) -> Line:
+        """A line that repeats an earlier one's `custom_id` becomes an invalid line."""
+        if line.custom_id == NO_CUSTOM_ID:
+            return line
+        self._database.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (line.custom_id, line.number))
+        (first,) = self._database.execute("SELECT number FROM ids WHERE custom_id = ?", (line.custom_id,)).fetchone()
+        if first == line.number:
+            return line
+        problem = f"Its custom_id {line.custom_id.decode()} is that of line {first}. Give each its own."
+        return Line(line.position, line.number, problem=problem)
 
-    def records(self) -> Iterator[tuple[int, int]]:
-        return self._database.execute("SELECT start, size FROM records ORDER BY position")
+    def add_records(self, records: Iterable[RecordSpan]) -> None:
+        """If a line has two records, the first counts."""
+        with self._database:
+            self._database.executemany("INSERT OR IGNORE INTO records VALUES (?, ?, ?)", records)
 
-    def count(self, table: str) -> int:
+    def records(self) -> Iterator[RecordSpan]:
+        """In the order of the input."""
+        return map(RecordSpan._make, self._database.execute("SELECT * FROM records ORDER BY position"))
+
+    def count(self, table: Literal["lines", "records"]) -> int:
         return int(self._database.execute(f"SELECT count(*) FROM {table}").fetchone()[0])
 
-    def names(self) -> dict[tuple[str, str | None], tuple[int, int]]:
-        """For each model and adapter that sound lines name, how many of those are pending and how many done."""
-        counts = self._database.execute(
+    def model_uses(self) -> list[ModelUse]:
+        rows = self._database.execute(
             "SELECT model, adapter, count(*) - count(start), count(start) FROM lines LEFT JOIN records USING (position)"
             " WHERE problem IS NULL GROUP BY model, adapter"
         )
-        return {(model, adapter): (pending, done) for model, adapter, pending, done in counts}
+        return [ModelUse._make(row) for row in rows]
 
     def pending(self) -> Iterator[Line]:
+        """The lines that have no record yet."""
         return map(Line._make, self._database.execute("SELECT * FROM pending"))
 
     def close(self) -> None:
@@ -65,16 +96,18 @@ class Index:
         self.path.unlink(missing_ok=True)
 
 
-def pending_chunks(path: Path, model: str, most: int) -> Iterator[list[Line]]:
-    """For another process to read. It takes no lock, since nothing writes to the index meanwhile."""
+def pending_chunks(path: Path, model: str, most_lines: int) -> Iterator[list[Line]]:
+    """Read one model's pending lines from another process. It takes no lock, since nothing writes meanwhile."""
     with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as database:
         chunk: list[Line] = []
-        size = 0
+        chunk_bytes = 0
         for row in database.execute("SELECT * FROM pending WHERE model = ? AND problem IS NULL", (model,)):
-            chunk.append(Line._make(row))
-            size += len(chunk[-1].body)
-            if len(chunk) == most or size >= _CHUNK_BYTES:
+            line = Line._make(row)
+            chunk.append(line)
+            chunk_bytes += len(line.body)
+            if len(chunk) == most_lines or chunk_bytes >= _CHUNK_BYTES:
                 yield chunk
-                chunk, size = [], 0
+                chunk = []
+                chunk_bytes = 0
         if chunk:
             yield chunk

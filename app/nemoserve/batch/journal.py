@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypedDict, cast
 
 from blake3 import blake3
 
-from nemoserve.batch.formats import InputJudge, refusal
-from nemoserve.batch.index import Index
-from nemoserve.batch.lines import Line, position_of, read_lines
+from nemoserve.batch.index import LineIndex, RecordSpan
+from nemoserve.batch.lines import Line, is_error_record, position_of, read_lines
+from nemoserve.batch.wrong_formats import FormatCheck
 from nemoserve.conversion.writing import durable_file, writing_to
 from nemoserve.errors import ConfigError, OutputError
 from nemoserve.storage.addresses import is_address
@@ -21,22 +21,32 @@ FORMAT_VERSION = 1
 _START_OVER = "Choose another output, or add --restart to discard this one."
 
 
+class _Progress(TypedDict):
+    """The content of `OUTPUT.progress`."""
+
+    format_version: int
+    input: str  # A digest of the input's lines.
+    models: dict[str, str]  # The fingerprint of each model and adapter, by the name that lines use.
+
+
 class Journal:
-    def __init__(self, output: Path, index: Index, state: dict[str, Any]) -> None:
+    """The output of a running batch. Records are added as they come, and put in order at the end."""
+
+    def __init__(self, output: Path, index: LineIndex, progress: _Progress) -> None:
         self.index = index
         self._output = output
-        self._state = state
+        self._progress = progress
 
     def require_same_models(self, fingerprints: Mapping[str, str], answered: Mapping[str, int]) -> None:
-        """By the names that lines use. One that has answered nothing yet may change freely."""
+        """Refuse to add to the records of a model that has since changed. One that has none yet may change freely."""
         for name, fingerprint in fingerprints.items():
-            if answered[name] and self._state["models"].get(name) != fingerprint:
+            if answered[name] and self._progress["models"].get(name) != fingerprint:
                 raise OutputError(
                     f"The model {name!r} or its settings have changed since it gave {answered[name]} of the records in "
                     f"{self._output}. {_START_OVER}"
                 )
-        self._state["models"] = dict(fingerprints)
-        self._save()
+        self._progress["models"] = dict(fingerprints)
+        self._save_progress()
 
     def append(self, records: bytes) -> None:
         with writing_to(self._output.parent), open(self._output, "ab") as file:
@@ -48,40 +58,46 @@ class Journal:
             file.seek(0)
             self.index.add_records(self._whole_records(file))
 
-    def _whole_records(self, file: IO[bytes]) -> Iterator[tuple[int, int, int]]:
-        start, lines = 0, self.index.count("lines")
+    def _whole_records(self, file: IO[bytes]) -> Iterator[RecordSpan]:
+        line_count = self.index.count("lines")
+        start = 0
         for record in file:
-            if 1 <= (position := position_of(record) or 0) <= lines:
-                yield position, start, len(record)
-            elif record.endswith(b"\n") and record.strip() and b"\0" not in record:  # A power cut may leave zeros.
-                raise OutputError(f"{self._output} has a line that this batch did not write. {_START_OVER}")
+            position = position_of(record)
+            if position is not None and 1 <= position <= line_count:
+                yield RecordSpan(position, start, len(record))
             elif not record.endswith(b"\n"):
                 file.truncate(start)
+            elif record.strip() and b"\0" not in record:  # A power cut may leave zeros.
+                raise OutputError(f"{self._output} has a line that this batch did not write. {_START_OVER}")
             start += len(record)
 
     def finish(self) -> int:
         """Put the records in the order of the input. Returns how many of them are errors."""
         self.read_records()
-        errors, draft = 0, _beside(self._output, "sorting")
+        errors = 0
+        draft = _beside(self._output, "sorting")
         with writing_to(self._output.parent), open(self._output, "rb") as unsorted:
             with open(draft, "wb") as file:
-                for start, size in self.index.records():
-                    file.write(record := os.pread(unsorted.fileno(), size, start))
-                    errors += not record.endswith(b'"error":null}\n')
+                for span in self.index.records():
+                    record = os.pread(unsorted.fileno(), span.size, span.start)
+                    file.write(record)
+                    errors += is_error_record(record)
                 file.flush()
                 os.fsync(file.fileno())
             draft.rename(self._output)
         return errors
 
-    def _save(self) -> None:
+    def _save_progress(self) -> None:
+        draft = _beside(self._output, "progress.new")
         with writing_to(self._output.parent):
-            with durable_file(draft := _beside(self._output, "progress.new")) as write:
-                write(json.dumps(self._state, indent=2).encode())
+            with durable_file(draft) as write:
+                write(json.dumps(self._progress, indent=2).encode())
             draft.rename(_beside(self._output, "progress"))
 
 
 @contextmanager
 def open_journal(source: Path, output: Path, *, restart: bool) -> Iterator[Journal]:
+    """Begin a batch, or go on with the one that `output` holds. `restart` discards that one."""
     for path in (source, output):
         if is_address(str(path)):
             raise ConfigError(f"{path} is not a local file. A batch reads and writes only those: copy or mount it.")
@@ -94,22 +110,24 @@ def open_journal(source: Path, output: Path, *, restart: bool) -> Iterator[Journ
         except OSError as error:
             raise ConfigError(f"Cannot read {source}: {error.strerror}. Check the path.") from None
         with writing_to(output.parent):
-            cleanup.enter_context(_alone(output))
-            index = cleanup.enter_context(closing(Index(_beside(output, "index"))))
-            state = {"format_version": FORMAT_VERSION, "input": _index_input(source, file, index), "models": {}}
+            cleanup.enter_context(_lock_output(output))
+            index = cleanup.enter_context(closing(LineIndex(_beside(output, "index"))))
+            input_digest = _index_input(source, file, index)
+            progress = _Progress(format_version=FORMAT_VERSION, input=input_digest, models={})
             if restart:
                 output.unlink(missing_ok=True)
             elif output.exists() and output.stat().st_size:
-                state = _earlier_state(source, output, state)
-        journal = Journal(output, index, state)
+                progress = _earlier_progress(source, output, input_digest)
+        journal = Journal(output, index, progress)
         journal.read_records()
         yield journal
 
 
 @contextmanager
-def _alone(output: Path) -> Iterator[None]:
+def _lock_output(output: Path) -> Iterator[None]:
     output.parent.mkdir(parents=True, exist_ok=True)
-    with open(path := _beside(output, "lock"), "ab") as lock:
+    path = _beside(output, "lock")
+    with open(path, "ab") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -120,34 +138,33 @@ def _alone(output: Path) -> Iterator[None]:
             path.unlink(missing_ok=True)
 
 
-def _index_input(source: Path, file: IO[bytes], index: Index) -> str:
+def _index_input(source: Path, file: IO[bytes], index: LineIndex) -> str:
     """Returns a digest of the lines, which saving the file with other line ends does not change."""
-    digest, judge = blake3(), InputJudge()
+    digest = blake3()
+    format_check = FormatCheck(str(source))
 
     def lines() -> Iterator[Line]:
         for line, text in read_lines(file):
-            judge.see(line, text)
-            if line.position == 1 and (objection := judge.objection_to_start()):
-                raise ConfigError(refusal(str(source), objection))
+            format_check.see(line, text)
             digest.update(text + b"\n")
             yield line
 
     index.add_lines(lines())
-    if objection := judge.objection():
-        raise ConfigError(refusal(str(source), objection))
+    format_check.finish()
     return digest.hexdigest()
 
 
-def _earlier_state(source: Path, output: Path, fresh: dict[str, Any]) -> dict[str, Any]:
+def _earlier_progress(source: Path, output: Path, input_digest: str) -> _Progress:
     try:
-        state = dict(json.loads(_beside(output, "progress").read_bytes()))
+        stored = dict(json.loads(_beside(output, "progress").read_bytes()))
     except (FileNotFoundError, ValueError, TypeError):
         raise OutputError(f"{output} exists, and no batch's progress lies beside it. {_START_OVER}") from None
-    if state.get("format_version") != FORMAT_VERSION:
-        raise OutputError(f"The progress of {output} has the version {state.get('format_version')}. Upgrade nemoserve.")
-    if state["input"] != fresh["input"]:
+    version = stored.get("format_version")
+    if version != FORMAT_VERSION:
+        raise OutputError(f"The progress of {output} has the version {version}. Upgrade nemoserve.")
+    if stored["input"] != input_digest:
         raise OutputError(f"{source} has changed since {output} was begun. {_START_OVER}")
-    return state
+    return cast(_Progress, stored)
 
 
 def _beside(output: Path, suffix: str) -> Path:

@@ -15,24 +15,42 @@ from nemoserve.errors import NemoserveError
 from nemoserve.protocol.calls import AdapterRef
 
 # These change how a batch runs, and not what it answers. People adjust them after a run has failed.
-_TUNING = frozenset(
-    """gpu_memory_utilization kv_cache_memory_bytes max_num_seqs max_num_batched_tokens enforce_eager max_loras
-    max_cpu_loras cpu_offload_gb enable_prefix_caching enable_chunked_prefill disable_log_stats""".split()
-)
+_TUNING_OPTIONS = {
+    "cpu_offload_gb",
+    "disable_log_stats",
+    "enable_chunked_prefill",
+    "enable_prefix_caching",
+    "enforce_eager",
+    "gpu_memory_utilization",
+    "kv_cache_memory_bytes",
+    "max_cpu_loras",
+    "max_loras",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+}
 
 
 @dataclass(frozen=True)
 class BatchModel:
+    """A converted model, with those of its adapters that the batch's lines name."""
+
     name: str
     args: ModelArgs
     folder: Path
     shape: ModelShape
-    adapters: dict[str, AdapterRef | str]  # Those that lines name, each converted or with the reason why not.
-    fingerprint: str
+    adapters: dict[str, AdapterRef | str]  # Each is converted, or is the reason why it could not be.
+    fingerprint: str  # It changes whenever the model's answers could.
 
-    def fingerprint_of(self, adapter: str | None) -> str:
-        found = None if adapter is None else self.adapters[adapter]
-        return digest_of([self.fingerprint, found.version if isinstance(found, AdapterRef) else found is None])
+    @property
+    def converted_adapters(self) -> list[AdapterRef]:
+        return [adapter for adapter in self.adapters.values() if isinstance(adapter, AdapterRef)]
+
+    def fingerprint_of(self, adapter_name: str | None) -> str:
+        """The fingerprint of the model with this adapter, or with none. It is stored in a batch's progress."""
+        if adapter_name is None:
+            return digest_of([self.fingerprint, True])
+        adapter = self.adapters[adapter_name]
+        return digest_of([self.fingerprint, adapter.version if isinstance(adapter, AdapterRef) else False])
 
 
 def prepare_batch_model(name: str, args: ModelArgs, adapter_names: Collection[str]) -> BatchModel:
@@ -42,22 +60,30 @@ def prepare_batch_model(name: str, args: ModelArgs, adapter_names: Collection[st
     adapters: dict[str, AdapterRef | str] = dict.fromkeys(adapter_names, f"The model {name!r} has no adapters.")
     if adapter_names and args.has_adapters:
         converter = AdapterConverter(args, folder, lora_options(args, shape)["max_lora_rank"])
-        for adapter in adapter_names:
-            try:
-                adapters[adapter] = converter.convert(adapter)[0]._replace(name=f"{name}:{adapter}")
-            except NOT_THE_ADAPTERS_FAULT:
-                raise  # No fault of the lines, so the batch stops and can go on later.
-            except NemoserveError as error:
-                adapters[adapter] = str(error)
+        adapters = {adapter: _convert_adapter(converter, name, adapter) for adapter in adapter_names}
+    fingerprint = digest_of([_folder_content(folder), _settings_that_change_answers(args)])
+    return BatchModel(name, args, folder, shape, adapters, fingerprint)
+
+
+def _convert_adapter(converter: AdapterConverter, model_name: str, adapter_name: str) -> AdapterRef | str:
+    try:
+        adapter, _rank = converter.convert(adapter_name)
+    except NOT_THE_ADAPTERS_FAULT:
+        raise  # No fault of the lines, so the batch stops and can go on later.
+    except NemoserveError as error:
+        return str(error)
+    return adapter._replace(name=f"{model_name}:{adapter_name}")
+
+
+def _settings_that_change_answers(args: ModelArgs) -> dict[str, object]:
     settings = args.model_dump(include={"dtype", "quantization", "max_model_len", "input_prefixes"})
-    settings |= {key: value for key, value in args.engine.items() if key not in _TUNING}
-    return BatchModel(name, args, folder, shape, adapters, digest_of([_content(folder), settings]))
+    return settings | {key: value for key, value in args.engine.items() if key not in _TUNING_OPTIONS}
 
 
-def _content(folder: Path) -> object:
+def _folder_content(folder: Path) -> object:
+    """The digests of a model's files where its manifest has them all, and else their sizes and times."""
     manifest = read_manifest(folder)
     if manifest and all(tensor["blake3"] for tensor in manifest["tensors"].values()):
         return [manifest["tensors"], manifest["files"]]
-    return sorted(
-        (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in folder.iterdir() if file.is_file()
-    )
+    files = [file for file in folder.iterdir() if file.is_file()]
+    return sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)

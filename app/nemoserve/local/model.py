@@ -1,4 +1,4 @@
-"""A model that runs in the caller's process, on the same conversion, engine and routes as a replica."""
+"""A model that runs in the caller's process. It is converted, started and asked just as a replica's model is."""
 
 import asyncio
 import atexit
@@ -6,43 +6,66 @@ import os
 import uuid
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import orjson
 
-from nemoserve.config import LORA_RANKS, ModelArgs, parse
+from nemoserve.config import LORA_RANKS, Device, ModelArgs, parse
 from nemoserve.engine.devices import resolve_device
 from nemoserve.engine.model_folder import AdapterConverter, lease_from_cache, prepare_folder
 from nemoserve.engine.options import engine_spec
-from nemoserve.engine.running import RunningModel
+from nemoserve.engine.requests.handler import RequestHandler
 from nemoserve.engine.sizing.model_shape import ModelShape
+from nemoserve.engine.startup import start_vllm_in_users_program
 from nemoserve.errors import ArgumentError, ConfigError, EngineError, RefusedError, ReplicaLostError, did_you_mean
-from nemoserve.local.startup import start_in_turn
+from nemoserve.json_types import JsonObject
 from nemoserve.protocol.calls import AdapterRef, Call, Frame
 
 if TYPE_CHECKING:
+    import torch
+
     from nemoserve.engine.vllm_internals.server import VllmServer
 
-_NAME = "model"
-_KEYS = """checkpoint cache_dir model_type tokenizer training_config overrides weight_storage device dtype max_model_len
-    tensor_parallel_size pipeline_parallel_size quantization engine adapters input_prefixes""".split()
+_SERVED_NAME = "model"
+# The keys of a model's `args` that mean something without Ray Serve.
+_LOCAL_KEYS = (
+    "checkpoint",
+    "cache_dir",
+    "model_type",
+    "tokenizer",
+    "training_config",
+    "overrides",
+    "weight_storage",
+    "device",
+    "dtype",
+    "max_model_len",
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "quantization",
+    "engine",
+    "adapters",
+    "input_prefixes",
+)
 
 
-def local_args(settings: Mapping[str, Any]) -> ModelArgs:
-    """Of the keys of a model's `args` that mean something without Serve."""
-    if served_only := sorted(settings.keys() & ModelArgs.model_fields.keys() - set(_KEYS)):
-        raise ConfigError(f"{served_only[0]} is for a served model. In a process, the keys are: {', '.join(_KEYS)}.")
+def local_args(settings: Mapping[str, object]) -> ModelArgs:
+    """Check the keyword arguments of the Python API, as a config's `args` are checked."""
+    served_only_keys = ModelArgs.model_fields.keys() - set(_LOCAL_KEYS)
+    if misplaced := sorted(settings.keys() & served_only_keys):
+        raise ConfigError(
+            f"{misplaced[0]} is for a served model. In a process, the keys are: {', '.join(_LOCAL_KEYS)}."
+        )
+    return parse(ModelArgs, {key: _paths_as_text(value) for key, value in settings.items()}, "")
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: plain(each) for key, each in value.items()}
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    return parse(ModelArgs, plain(settings), "")
+def _paths_as_text(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {key: _paths_as_text(inner) for key, inner in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 class LocalModel:
-    """Made in two steps: the constructor converts and checks, and `start` starts the engine."""
+    """What `AsyncEngine` and `vLLMExporter` run on. The constructor converts and checks; `start` starts vLLM."""
 
     def __init__(self, args: ModelArgs) -> None:
         device = resolve_device(args)
@@ -50,32 +73,36 @@ class LocalModel:
         self._server: VllmServer | None = None
         shape = ModelShape.from_folder(self.folder)
         shape.check(args, device)
-        # Beam search and logits need more than vLLM's 20 candidates.
-        defaults, converted = {"max_logprobs": -1}, {}
+
+        engine_defaults = {"max_logprobs": -1}  # Beam search and logits need more than vLLM's 20 candidates.
+        self.adapters: dict[str, AdapterRef] = {}
         if args.adapters:
-            converter = AdapterConverter(args, self.folder, args.engine.get("max_lora_rank", LORA_RANKS[-1]))
-            converted = {name: converter.convert(name) for name in args.adapters}
-            defaults["max_lora_rank"] = max(rank for _, rank in converted.values())
-        self.adapters = {name: adapter for name, (adapter, _) in converted.items()}
-        args = args.model_copy(update={"engine": defaults | args.engine})
+            engine_defaults["max_lora_rank"] = self._convert_adapters(args)
+        args = args.model_copy(update={"engine": engine_defaults | args.engine})
+
         self._spec = engine_spec(args, device, self.folder, shape, stage_bundles=None)
         self._leases = lease_from_cache(args, self.folder, self.adapters.values())
-        self._environment = self._spec.environment
-        if device == "cpu" and args.workers > 1:  # Else each worker would compute on every core.
-            threads = max(1, len(os.sched_getaffinity(0)) // args.workers)
-            self._environment = self._environment | {"OMP_NUM_THREADS": str(threads)}
+        self._environment = self._spec.environment | _share_of_cores(args, device)
+
+    def _convert_adapters(self, args: ModelArgs) -> int:
+        """Returns the highest of their ranks."""
+        converter = AdapterConverter(args, self.folder, args.engine.get("max_lora_rank", LORA_RANKS[-1]))
+        ranks = []
+        for name in args.adapters:
+            self.adapters[name], rank = converter.convert(name)
+            ranks.append(rank)
+        return max(ranks)
 
     async def start(self) -> None:
-        """What blocks is done in threads, so that the caller's loop goes on."""
+        """What blocks is done in threads, so that the caller's event loop goes on."""
         try:
-            engine = await asyncio.to_thread(start_in_turn, self._spec, _NAME, self._environment)
-            server = await engine.serve()
+            server = await start_vllm_in_users_program(self._spec, _SERVED_NAME, self._environment)
         except BaseException:
             self._leases.close()
             raise
-        atexit.register(server.shut_down)  # Before multiprocessing's handler, which would wait for the engine.
+        atexit.register(server.shut_down)  # It runs before multiprocessing's handler, which would wait for the engine.
         self._server = server
-        self._model = await asyncio.to_thread(RunningModel, server, self._spec)
+        self._handler = await asyncio.to_thread(RequestHandler, server, self._spec)
 
     @property
     def server(self) -> "VllmServer":
@@ -84,21 +111,25 @@ class LocalModel:
         return self._server
 
     def adapter(self, name: str | None) -> AdapterRef | None:
-        if name is not None and name not in self.adapters:
+        """The adapter of that name. None stands for the base model."""
+        if name is None:
+            return None
+        if name not in self.adapters:
             known = f"The adapters are: {', '.join(self.adapters) or 'none'}.{did_you_mean(str(name), self.adapters)}"
             raise ArgumentError(f"There is no adapter {name!r}. {known}")
-        return None if name is None else self.adapters[name]
+        return self.adapters[name]
 
-    async def ask(self, path: str, body: dict[str, Any], adapter: str | None) -> AsyncGenerator[Frame, None]:
+    async def ask(self, path: str, body: JsonObject, adapter: str | None) -> AsyncGenerator[Frame, None]:
+        """Send a request to one of vLLM's routes, and raise the Python API's errors where HTTP would give a status."""
         try:
-            encoded = orjson.dumps(body | {"model": _NAME}, option=orjson.OPT_SERIALIZE_NUMPY)
+            encoded = orjson.dumps(body | {"model": _SERVED_NAME}, option=orjson.OPT_SERIALIZE_NUMPY)
         except orjson.JSONEncodeError as error:
             raise ArgumentError(f"A prompt must be text or a list of token ids: {error}.") from None
         call = Call(path, encoded, uuid.uuid4().hex, adapter=self.adapter(adapter))
         try:
             if self.server.dead:
                 raise ReplicaLostError("its engine died")
-            async with aclosing(self._model.answer(call)) as frames:
+            async with aclosing(self._handler.answer(call)) as frames:
                 async for frame in frames:
                     yield frame
         except RefusedError as error:
@@ -106,11 +137,12 @@ class LocalModel:
         except ReplicaLostError as error:
             raise EngineError(f"The request was lost, since {error}. vLLM's log has the cause.") from error
 
-    async def logits(self, token_ids: list[int], adapter: str | None) -> Any:
-        """For each token but the last, those of the next one."""
-        held = self.adapter(adapter)
-        async with self._model.holding(held):
-            return await self.server.prompt_scores(token_ids, held and held.version)
+    async def logits(self, token_ids: list[int], adapter: str | None) -> "torch.Tensor":
+        """For each token but the last, the logits of the token after it."""
+        adapter_ref = self.adapter(adapter)
+        version = None if adapter_ref is None else adapter_ref.version
+        async with self._handler.keep_adapter_loaded(adapter_ref):
+            return await self.server.prompt_scores(token_ids, version)
 
     async def close(self) -> None:
         server, self._server = self._server, None
@@ -118,3 +150,11 @@ class LocalModel:
             atexit.unregister(server.shut_down)
             await server.close()
         self._leases.close()
+
+
+def _share_of_cores(args: ModelArgs, device: Device) -> dict[str, str]:
+    """Without this variable, each of several CPU workers would compute on every core."""
+    if device != "cpu" or args.workers == 1:
+        return {}
+    threads = max(1, len(os.sched_getaffinity(0)) // args.workers)
+    return {"OMP_NUM_THREADS": str(threads)}

@@ -6,23 +6,25 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import NoReturn
 
 import ray
 from tqdm import tqdm
 
+from nemoserve.batch.index import ModelUse
 from nemoserve.batch.journal import Journal
+from nemoserve.batch.lines import Line
 from nemoserve.batch.models import BatchModel, prepare_batch_model
 from nemoserve.config import ModelArgs
+from nemoserve.engine.interface import EngineStarter
 from nemoserve.engine.model_folder import lease_from_cache
-from nemoserve.engine.running import start_vllm
+from nemoserve.engine.startup import start_vllm
 from nemoserve.errors import ConfigError, EngineError, NemoserveError, did_you_mean
-from nemoserve.protocol.calls import AdapterRef
-from nemoserve_ray.batch.pipeline import answers_of
+from nemoserve_ray.batch.pipeline import answer_pending_lines
 from nemoserve_ray.hardware import require_reachable
 from nemoserve_ray.model.placement import ON_THE_HEAD
-from nemoserve_ray.model.supervised_engine import StartBackend
 
+_LONGEST_QUOTED_NAME = 200
 _LOCAL_STORE_BYTES = 512 * 2**20
 # Whenever a local Ray takes a core from one thread of a CPU engine, all of its threads wait.
 _QUIET_LOCAL_RAY = {
@@ -35,69 +37,95 @@ _QUIET_LOCAL_RAY = {
 
 
 def run_job(
-    journal: Journal, configured: Mapping[str, ModelArgs], address: str | None, start_backend: StartBackend = start_vllm
+    journal: Journal, configured: Mapping[str, ModelArgs], address: str | None, starter: EngineStarter = start_vllm
 ) -> None:
-    index, names = journal.index, journal.index.names()
+    """Give each pending line of the journal a record. `configured` holds the models that lines may name."""
+    uses = journal.index.model_uses()
+    named_models = {use.model for use in uses}
+    needed = {name: args for name, args in configured.items() if name in named_models}
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as cleanup:
-        used = {model: args for model, args in configured.items() if any(model == each for each, _ in names)}
-        if used:
+        if needed:
             _connect(address)
             cleanup.callback(ray.shutdown)
-        models = {
-            model: _prepare(model, args, {adapter for each, adapter in names if each == model} - {None})
-            for model, args in used.items()
-        }
+        models = {name: _convert_on_head(name, args, uses) for name, args in needed.items()}
         for model in models.values():  # A model may wait hours for its turn, and must not be pruned meanwhile.
-            adapters = [each for each in model.adapters.values() if isinstance(each, AdapterRef)]
-            cleanup.enter_context(lease_from_cache(model.args, model.folder, adapters))
-        journal.require_same_models(
-            {_joined(*name): models[name[0]].fingerprint_of(name[1]) if name[0] in models else "" for name in names},
-            {_joined(*name): done for name, (_, done) in names.items()},
-        )
-        counts, interval_s = (index.count("lines"), index.count("records")), 0.1 if sys.stderr.isatty() else 5
-        bar = cleanup.enter_context(tqdm(total=counts[0], initial=counts[1], unit="line", mininterval=interval_s))
+            cleanup.enter_context(lease_from_cache(model.args, model.folder, model.converted_adapters))
+        _require_same_models(journal, models, uses)
+
+        bar = cleanup.enter_context(_progress_bar(journal))
         for model in models.values():
-            if count := sum(pending for (each, _), (pending, _) in names.items() if each == model.name):
-                started_at, running_s = time.monotonic(), 0.0
-                with closing(answers_of(model, index.path, count, address == "local", start_backend)) as answers:
-                    for answered in answers:
-                        journal.append(b"".join(answered.records))
-                        bar.update(len(answered.records))
-                        running_s, ended_at = max(running_s, answered.running_s), time.monotonic()
-                start_up_s = ended_at - started_at - running_s
-                bar.write(f"{model.name}: {count:,} lines in {running_s:.1f} s, after {start_up_s:.1f} s of start-up")
+            line_count = sum(use.pending for use in uses if use.model == model.name)
+            if line_count:
+                _run_model(journal, model, line_count, address == "local", starter, bar)
+
         journal.read_records()
-        for line in index.pending():
-            if line.problem is None and line.model in models:
-                raise EngineError(f"Line {line.number} got no answer. The same command goes on from here.")
-            known = f"The models are: {', '.join(configured) or 'none'}.{did_you_mean(line.model[:200], configured)}"
-            unknown = "model_not_found", f"The model {line.model[:200]!r} does not exist. {known}"
-            journal.append(line.refused(*(("invalid_line", line.problem) if line.problem else unknown)))
+        for line in journal.index.pending():
+            journal.append(_record_of_unanswered(line, configured))
             bar.update()
-
-
-def _joined(model: str, adapter: str | None) -> str:
-    return model if adapter is None else f"{model}:{adapter}"
 
 
 def _connect(address: str) -> None:
     require_reachable(address)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    for name, value in _QUIET_LOCAL_RAY.items() if address == "local" else ():
-        os.environ.setdefault(name, value)
-    local = {"include_dashboard": False, "object_store_memory": _LOCAL_STORE_BYTES} if address == "local" else {}
+    local_options = {}
+    if address == "local":
+        for name, value in _QUIET_LOCAL_RAY.items():
+            os.environ.setdefault(name, value)
+        local_options = {"include_dashboard": False, "object_store_memory": _LOCAL_STORE_BYTES}
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local_options)
     except (OSError, ValueError, RuntimeError) as error:
         raise ConfigError(f"Cannot reach Ray at {address}: {error}. Check --address or RAY_ADDRESS.") from None
 
 
-def _prepare(name: str, args: ModelArgs, adapters: set[Any]) -> BatchModel:
-    """Where the service converts too, and before any device is reserved."""
+def _convert_on_head(name: str, args: ModelArgs, uses: list[ModelUse]) -> BatchModel:
+    """Convert where the service does, and before any device is reserved."""
+    adapters = {use.adapter for use in uses if use.model == name and use.adapter is not None}
     try:
         model: BatchModel = ray.get(ray.remote(**ON_THE_HEAD)(prepare_batch_model).remote(name, args, adapters))
     except NemoserveError as error:
-        raise NemoserveError(f"{name}: {getattr(error, 'cause', error)}") from None
+        cause = getattr(error, "cause", error)  # Ray wraps the error of a task in its traceback.
+        raise NemoserveError(f"{name}: {cause}") from None
     return model
+
+
+def _require_same_models(journal: Journal, models: Mapping[str, BatchModel], uses: list[ModelUse]) -> None:
+    fingerprints = {}
+    for use in uses:
+        model = models.get(use.model)
+        fingerprints[use.name] = model.fingerprint_of(use.adapter) if model else ""
+    journal.require_same_models(fingerprints, answered={use.name: use.done for use in uses})
+
+
+def _progress_bar(journal: Journal) -> "tqdm[NoReturn]":
+    interval_s = 0.1 if sys.stderr.isatty() else 5
+    index = journal.index
+    return tqdm(total=index.count("lines"), initial=index.count("records"), unit="line", mininterval=interval_s)
+
+
+def _run_model(
+    journal: Journal, model: BatchModel, line_count: int, is_local: bool, starter: EngineStarter, bar: "tqdm[NoReturn]"
+) -> None:
+    started_at = ended_at = time.monotonic()
+    running_s = 0.0
+    with closing(answer_pending_lines(model, journal.index.path, line_count, is_local, starter)) as chunks:
+        for chunk in chunks:
+            journal.append(b"".join(chunk.records))
+            bar.update(len(chunk.records))
+            running_s = max(running_s, chunk.running_s)
+            ended_at = time.monotonic()
+    start_up_s = ended_at - started_at - running_s
+    bar.write(f"{model.name}: {line_count:,} lines in {running_s:.1f} s, after {start_up_s:.1f} s of start-up")
+
+
+def _record_of_unanswered(line: Line, configured: Mapping[str, ModelArgs]) -> bytes:
+    """Once every model has run, the only lines left should be invalid ones and those for unknown models."""
+    if line.problem:
+        return line.refusal_record("invalid_line", line.problem)
+    if line.model in configured:
+        raise EngineError(f"Line {line.number} got no answer. The same command goes on from here.")
+    name = line.model[:_LONGEST_QUOTED_NAME]
+    known = f"The models are: {', '.join(configured) or 'none'}.{did_you_mean(name, configured)}"
+    return line.refusal_record("model_not_found", f"The model {name!r} does not exist. {known}")

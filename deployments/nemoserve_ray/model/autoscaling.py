@@ -4,36 +4,40 @@ Serve scales on the requests that the engines hold plus those that wait in the i
 and 5 at most, are for short calls; an engine batches dozens, and takes a minute to start.
 """
 
-from typing import Any
-
 from nemoserve.config import Autoscaling, Device, IngressArgs, ModelArgs
 from nemoserve.engine.options import sequences_at_once
+from nemoserve.json_types import JsonObject
 
 _TARGET_REQUESTS = {"cuda": 32, "cpu": 8, "neuron": 8}
 _INGRESS_TARGET_REQUESTS = 128
-_MOST_INGRESSES_ON_THE_HEAD, _MOST_INGRESSES = 8, 512
+_MOST_INGRESSES_ON_THE_HEAD = 8
+_MOST_INGRESSES = 512
 
 
-def autoscaling_config(args: ModelArgs, device: Device) -> dict[str, Any]:
-    # Half a batch, so that the running replicas have room for the load that comes while another starts.
-    target = max(1, sequences_at_once(args, device) / 2) if "max_num_seqs" in args.engine else _TARGET_REQUESTS[device]
+def autoscaling_config(args: ModelArgs, device: Device) -> JsonObject:
+    """The `autoscaling_config` of a model's Replica."""
+    target: float = _TARGET_REQUESTS[device]
+    if "max_num_seqs" in args.engine:
+        # Half a batch, so that the running replicas have room for the load that comes while another starts.
+        target = max(1, sequences_at_once(args, device) / 2)
     return _with_defaults(args.autoscaling, args.autoscaling.most_replicas, target)
 
 
-def ingress_autoscaling(args: IngressArgs, head_cores: int) -> dict[str, Any]:
-    """One replica uses one core at most. On the head, half the cores are left to HAProxy, Ray and the Converters."""
+def ingress_autoscaling(args: IngressArgs, head_cores: int) -> JsonObject:
+    """The `autoscaling_config` of the Ingress."""
+    # One replica uses one core at most. On the head, half the cores are left to HAProxy, Ray and the Converters.
     most = min(head_cores // 2, _MOST_INGRESSES_ON_THE_HEAD) if args.on_head else _MOST_INGRESSES
     return _with_defaults(args.autoscaling, max(most, args.autoscaling.min_replicas), _INGRESS_TARGET_REQUESTS)
 
 
-def _with_defaults(given: Autoscaling, most: int, target: float) -> dict[str, Any]:
-    look_back_s = given.look_back_period_s or 10
+def _with_defaults(configured: Autoscaling, max_replicas: int, target: float) -> JsonObject:
+    look_back_s = configured.look_back_period_s or 10
     defaults = {
-        "max_replicas": most,
+        "max_replicas": max_replicas,
         "target_ongoing_requests": target,
         "look_back_period_s": look_back_s,
         "metrics_interval_s": min(2, look_back_s / 2),
         "upscale_delay_s": 5,
         "downscale_delay_s": 300,
     }
-    return defaults | given.model_dump(exclude_none=True)
+    return defaults | configured.model_dump(exclude_none=True)

@@ -1,12 +1,16 @@
-"""The Converter: it keeps its model from being pruned, and is the one owner of the model's adapters."""
+"""The Converter: the actor that looks after a model's files in the cache for as long as the model is deployed.
+
+It keeps the converted model from being pruned, and it alone converts, adds and removes the model's adapters. The model
+itself is converted before this deployment exists, in `initial_conversion`.
+"""
 
 import asyncio
 import logging
 import time
 from pathlib import Path
-from typing import Any
 
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 
 from nemoserve.adapters.base import AdapterBase
 from nemoserve.adapters.catalog import SETTLE_S, AdapterCatalog
@@ -18,7 +22,7 @@ from nemoserve.config import ModelArgs, cache_root
 from nemoserve.conversion.cache import Cache
 from nemoserve.engine.model_folder import adapter_dtype
 from nemoserve_ray.metrics import ConversionMetrics
-from nemoserve_ray.model.adapter_feed import AdapterFeed, Snapshot
+from nemoserve_ray.model.adapter_feed import AdapterFeed, Revision, Snapshot
 
 SCAN_INTERVAL_S = 2
 
@@ -26,41 +30,47 @@ logger = logging.getLogger("ray.serve")
 
 
 class _CountingStore(AdapterStore):
+    """A store that counts its conversions in the metrics."""
+
     def __init__(self, metrics: ConversionMetrics, folder: Path, base: AdapterBase, max_rank: int, dtype: str) -> None:
         super().__init__(folder, base, max_rank, dtype)
         self._metrics = metrics
 
-    def convert(self, located: CheckpointSource) -> tuple[str, int]:
+    def convert(self, source: CheckpointSource) -> tuple[str, int]:
         outcome = "refused"
         try:
-            result, outcome = super().convert(located), "converted"
+            result = super().convert(source)
+            outcome = "converted"
             return result
         finally:
             self._metrics.count("adapter", outcome)
 
 
 class Converter:
+    """The Serve deployment. The ingress calls its public methods."""
+
     async def __init__(  # type: ignore[misc]  # Serve awaits it.
-        self, args: ModelArgs, folder: Path, max_rank: int | None, converted: bool, replica: Any
+        self, args: ModelArgs, folder: Path, max_rank: int | None, converted: bool, replica: DeploymentHandle
     ) -> None:
+        """`max_rank` is None for a model without adapters. `replica` is bound only so that Serve deploys it."""
         name = serve.get_replica_context().app_name
         metrics = ConversionMetrics(name)
-        if converted:  # By an actor that was gone before Ray could ask it for metrics.
+        if converted:  # The actor that converted it was gone before Ray could ask it for metrics.
             metrics.count("model", "converted")
         cache = Cache(cache_root(args.cache_dir))
         self._leases = [cache.lease(folder)]
         if max_rank is None:
             return
         base = AdapterBase.from_folder(folder)
-        home = cache.adapters_folder(name, base.fingerprint)
-        self._leases.append(cache.lease(home))
-        store = _CountingStore(metrics, home, base, max_rank, adapter_dtype(args, folder, base))
+        adapters_folder = cache.adapters_folder(name, base.fingerprint)
+        self._leases.append(cache.lease(adapters_folder))
+        store = _CountingStore(metrics, adapters_folder, base, max_rank, adapter_dtype(args, folder, base))
         self._catalog = AdapterCatalog(store, args.adapters, args.adapter_dir)
         self._feed = AdapterFeed(base.fingerprint, str(self._catalog.store.versions))
-        self._wanted: set[str] = set()
+        self._awaited_names: set[str] = set()
         self._scan_fault: str | None = None
         self._publishing = asyncio.Lock()
-        # Files count once two scans agree, and the first listing is to be whole.
+        # A file counts once two scans agree on it, so it takes two for the first listing to be whole.
         await self._scan()
         await asyncio.sleep(SETTLE_S)
         await self._scan()
@@ -68,20 +78,25 @@ class Converter:
 
     async def _keep_scanning(self) -> None:
         while True:
-            if not await self._scan():
+            has_backlog = await self._scan()
+            if not has_backlog:
                 await asyncio.sleep(SCAN_INTERVAL_S)
 
     async def _scan(self) -> bool:
-        """Whether conversions still wait. They take turns with scans, so that a backlog hides no new adapter."""
-        busy = False
+        """Look for changed adapters, convert some, and publish the result. Returns whether more wait to be converted.
+
+        Conversions take turns with scans, so that a backlog hides no new adapter.
+        """
+        has_backlog = False
         try:
             await asyncio.to_thread(self._catalog.scan)
             self._scan_fault = self._catalog.folder_fault
             deadline = time.monotonic() + SCAN_INTERVAL_S
-            while (
-                busy := await asyncio.to_thread(self._catalog.convert_next, set(self._wanted))
-            ) and time.monotonic() < deadline:
-                if self._wanted:
+            while True:
+                has_backlog = await asyncio.to_thread(self._catalog.convert_next, set(self._awaited_names))
+                if not has_backlog or time.monotonic() >= deadline:
+                    break
+                if self._awaited_names:
                     await self._publish()
         except Exception as error:
             logger.exception("Could not look through the adapters. They are taken to be as they were.")
@@ -91,19 +106,19 @@ class Converter:
         except Exception:
             logger.exception("Could not clear unused adapters out of the cache.")
         await self._publish()
-        return busy
+        return has_backlog
 
     async def _publish(self) -> None:
         async with self._publishing:  # Or an older view could be published after a newer.
             self._feed.publish(await asyncio.to_thread(self._catalog.views), self._scan_fault)
 
-    async def next_snapshot(self, ingress: str, revision: tuple[str, int] | None, in_use: list[str]) -> Snapshot | None:
+    async def next_snapshot(self, ingress: str, revision: Revision | None, in_use: list[str]) -> Snapshot | None:
         return await self._feed.next_snapshot(ingress, revision, in_use)
 
     async def hurry(self, name: str) -> None:
-        """A request waits for this adapter."""
-        self._wanted.add(name)
-        asyncio.get_running_loop().call_later(SCAN_INTERVAL_S, self._wanted.discard, name)
+        """Convert this adapter before the others, because a request waits for it."""
+        self._awaited_names.add(name)
+        asyncio.get_running_loop().call_later(SCAN_INTERVAL_S, self._awaited_names.discard, name)
 
     async def write_upload(self, upload: str, offset: int, data: bytes) -> None:
         await asyncio.to_thread(Uploads(self._catalog).write, upload, offset, data)
@@ -112,6 +127,7 @@ class Converter:
         await asyncio.to_thread(Uploads(self._catalog).discard, upload)
 
     async def commit_upload(self, upload: str, name: str) -> tuple[str, bool]:
+        """It returns once every ingress serves the adapter, so the client can use it at once."""
         result = await asyncio.to_thread(Uploads(self._catalog).commit, upload, name)
         await self._publish()
         await self._feed.until_heard()

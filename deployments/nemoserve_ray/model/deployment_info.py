@@ -1,58 +1,77 @@
-"""How a model's application and the ingress find each other and what they tell each other."""
+"""What a model's application tells the ingress.
+
+Its limits are the Replica's `user_config`, which the ingress reads from Serve's status. What Serve has no room for,
+such as a conversion's progress or why an engine failed, goes in notes: small JSON documents in Ray's key-value store.
+"""
 
 import hashlib
 import json
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+from nemoserve.json_types import JsonObject
 from nemoserve_ray.model.placement import Placement
 
-CONVERTER, INGRESS, REPLICA = "Converter", "Ingress", "Replica"
-SELFTEST_PREFIX = "nemoserve-selftest-"  # Of an application that is no model of the service beside which it runs.
+# The names of the deployments.
+CONVERTER = "Converter"
+INGRESS = "Ingress"
+REPLICA = "Replica"
+
+# An application whose name starts like this belongs to a self-test, and the service's ingress leaves it alone.
+SELFTEST_PREFIX = "nemoserve-selftest-"
 
 
 @dataclass(frozen=True)
 class DeploymentInfo:
-    """What the ingress goes by. It is the Replica's `user_config`, so it is always that of the deployed version."""
+    """What the ingress needs to know of a model. As the `user_config`, it always describes the deployed version."""
 
-    build: str  # Unique to one deployment of the model.
+    build: str  # An id that is new each time the model's application is built.
     max_model_len: int | None
     min_replicas: int
     max_replicas: int
-    capacity: int  # Requests that one replica takes at once.
+    capacity: int  # The requests that one replica takes at once.
     max_queued_requests: int
     max_wait_s: float
     max_retries: int
     placement: Placement
     has_adapters: bool = False
-    max_upload_bytes: int | None = None  # None if it has no `adapter_dir`.
+    max_upload_bytes: int | None = None  # None if the model has no `adapter_dir`.
     lora_uids: Sequence[str] = ()
-    triton: dict[str, Any] = field(default_factory=dict)
-    adapter_slots: int = 0  # Adapters that can be in one batch.
+    triton: JsonObject = field(default_factory=dict)  # The model's `TritonSettings`, as JSON.
+    adapter_slots: int = 0  # The adapters that can be in one batch.
     kept_for_base: int = 0  # Requests that one replica takes beyond `capacity`, so that the base always finds room.
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> "DeploymentInfo":
+    def from_json(cls, fields: JsonObject) -> "DeploymentInfo":
         return cls(**{**fields, "placement": Placement(**fields["placement"])})
 
 
 def builder_name(import_path: str) -> str | None:
-    """`build_model` or `build_ingress`, if the import path is one of ours."""
+    """`build_model` or `build_ingress`, if an application's import path is one of ours."""
     module, _, name = import_path.replace(":", ".").rpartition(".")
     return name if module in ("nemoserve_ray", "nemoserve_ray.applications") else None
 
 
-def preparation_key(args: Mapping[str, Any]) -> str:
-    """Of the builder's note. Serve does not tell a builder its application's name, but both sides know its `args`."""
-    return "preparation/" + hashlib.sha256(json.dumps(args, sort_keys=True, default=str).encode()).hexdigest()
+def preparation_key(args: Mapping[str, object]) -> str:
+    """The key of the note that says how far a model's conversion is.
+
+    Serve does not tell a builder its application's name, but both the builder and the ingress know its `args`.
+    """
+    canonical = json.dumps(args, sort_keys=True, default=str)
+    return "preparation/" + hashlib.sha256(canonical.encode()).hexdigest()
 
 
 def start_key(build: str) -> str:
-    """Of the note that says why the last replica failed to start. The next one that starts removes it."""
+    """The key of the note that says why the last replica failed to start. The next one that starts removes it."""
     return f"start/{build}"
 
 
 def fault_key(build: str) -> str:
-    """Of the note that says why a running replica last gave up."""
+    """The key of the note that says why a running replica last gave up."""
     return f"fault/{build}"
+
+
+def error_note(message: str) -> dict[str, object]:
+    """The note to write under `start_key` or `fault_key`."""
+    return {"error": message, "time": time.time()}

@@ -1,9 +1,9 @@
-"""Before a model is deployed, an actor that holds no device fetches and converts its checkpoint."""
+"""Fetch and convert a model's checkpoint before it is deployed, in an actor that holds no device."""
 
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import ray
 
@@ -16,63 +16,80 @@ from nemoserve_ray import ray_internals
 from nemoserve_ray.model.placement import ON_THE_HEAD
 
 MAX_LOST_CONVERTERS = 3
-_FIRST_DELAY_S, _LONGEST_DELAY_S = 2, 60
+_FIRST_DELAY_S = 2
+_LONGEST_DELAY_S = 60
+_PROGRESS_INTERVAL_S = 1
 
 T = TypeVar("T")
 
 
+class ServableModel(NamedTuple):
+    """A model folder that vLLM can load."""
+
+    folder: Path
+    shape: ModelShape
+    converted_now: bool  # False if it was in the cache, or needed no conversion.
+
+
 class ModelConverter:
+    """The actor. It lives for one conversion; the `Converter` deployment then looks after the result."""
+
     def __init__(self, args: ModelArgs) -> None:
         self._args = args
 
-    def prepare(self, note_key: str) -> tuple[Path, ModelShape, bool] | NemoserveError:
-        """Errors are returned, because Ray would wrap them in a traceback."""
+    def prepare(self, note_key: str) -> ServableModel | NemoserveError:
+        """An error is returned and not raised, because Ray would wrap it in a traceback."""
         reported_at = 0.0
 
-        def report(done: int, total: int) -> None:
+        def report_progress(done: int, total: int) -> None:
             nonlocal reported_at
-            if time.monotonic() - reported_at > 1:
+            if time.monotonic() - reported_at > _PROGRESS_INTERVAL_S:
                 reported_at = time.monotonic()
                 ray_internals.write_note(note_key, {"percent": 100 * done // total})
 
         try:
-            prepared = prepare_folder(self._args, report)
+            prepared = prepare_folder(self._args, report_progress)
             if prepared.converted:
                 print(f"nemoserve: converted {self._args.checkpoint} into {prepared.folder}")
             if self._args.has_adapters:
                 AdapterBase.from_folder(prepared.folder)  # It refuses a model that adapters cannot be checked against.
-            return prepared.folder, ModelShape.from_folder(prepared.folder), prepared.converted
+            return ServableModel(prepared.folder, ModelShape.from_folder(prepared.folder), prepared.converted)
         except NemoserveError as error:
             return error
 
 
-def prepare_model(args: ModelArgs, note_key: str) -> tuple[Path, ModelShape, bool]:
-    def attempt() -> tuple[Path, ModelShape, bool]:
-        for _ in range(MAX_LOST_CONVERTERS):
-            converter: Any = ray.remote(**ON_THE_HEAD)(ModelConverter).remote(args)
-            try:
-                result: tuple[Path, ModelShape, bool] | NemoserveError = ray.get(converter.prepare.remote(note_key))
-            except ray.exceptions.RayActorError as error:
-                lost = error
-                continue
-            finally:
-                ray.kill(converter)
-            if isinstance(result, NemoserveError):
-                raise result
-            return result
-        raise NemoserveError(f"The Converter was lost {MAX_LOST_CONVERTERS} times. Check its node's memory. {lost}")
-
+def prepare_model(args: ModelArgs, note_key: str) -> ServableModel:
+    """Wait for the conversion. Its progress is in the note under `note_key` meanwhile."""
     ray_internals.write_note(note_key, None)
     try:
-        return until_available(attempt, lambda message: ray_internals.write_note(note_key, {"error": message}))
+        return until_available(
+            attempt=lambda: _convert_in_actor(args, note_key),
+            report=lambda message: ray_internals.write_note(note_key, {"error": message}),
+        )
     finally:
         ray_internals.write_note(note_key, None)
+
+
+def _convert_in_actor(args: ModelArgs, note_key: str) -> ServableModel:
+    for _ in range(MAX_LOST_CONVERTERS):
+        converter = ray.remote(**ON_THE_HEAD)(ModelConverter).remote(args)
+        try:
+            result: ServableModel | NemoserveError = ray.get(converter.prepare.remote(note_key))
+        except ray.exceptions.RayActorError as error:
+            last_loss = error
+            continue
+        finally:
+            ray.kill(converter)
+        if isinstance(result, NemoserveError):
+            raise result
+        return result
+    raise NemoserveError(f"The Converter was lost {MAX_LOST_CONVERTERS} times. Check its node's memory. {last_loss}")
 
 
 def until_available(
     attempt: Callable[[], T], report: Callable[[str], None], sleep: Callable[[float], None] = time.sleep
 ) -> T:
-    """Serve never builds a failed application again, so a source that is down is waited for, however long."""
+    """Try again for as long as the checkpoint's store is down, since Serve never builds a failed application again."""
     delay = _FIRST_DELAY_S
     while True:
         try:

@@ -1,77 +1,75 @@
-"""The Replica: one engine, in the placement group that Serve made for it."""
+"""The Replica: one vLLM engine with its tensor- and pipeline-parallel workers, in a placement group of its own."""
 
 import asyncio
 import logging
-import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import Any
 
 import ray
 from ray import serve
 
 from nemoserve.config import Device, ModelArgs
+from nemoserve.engine.interface import EngineStarter
 from nemoserve.engine.options import EngineSpec
 from nemoserve.errors import EngineStartError, ReplicaLostError
-from nemoserve.protocol.calls import Call, EngineStats, Frame
+from nemoserve.json_types import JsonObject
+from nemoserve.protocol.calls import EngineStats
 from nemoserve_ray import ray_internals
-from nemoserve_ray.model import actor_process
-from nemoserve_ray.model.deployment_info import fault_key, start_key
-from nemoserve_ray.model.supervised_engine import HostedEngine, StartBackend
+from nemoserve_ray.model import group_nodes
+from nemoserve_ray.model.deployment_info import error_note, fault_key, start_key
+from nemoserve_ray.model.engine_actor import EngineActor
 
-_ASKING_RAY_S = 2
+_RAY_TIMEOUT_S = 2
 
 logger = logging.getLogger("ray.serve")
 
 
-class Replica:
-    async def __init__(  # type: ignore[misc]  # Serve awaits it.
-        self, args: ModelArgs, device: Device, spec: EngineSpec, build: str, start_backend: StartBackend
-    ) -> None:
-        def report(fault: str) -> None:
-            logger.error(message := f"A replica was replaced because {fault}.")
-            ray_internals.write_note(fault_key(build), {"error": message, "time": time.time()})
+class Replica(EngineActor):
+    """The Serve deployment. The ingress sends requests to `answer`, which it inherits."""
 
+    async def __init__(  # type: ignore[misc]  # Serve awaits it.
+        self, args: ModelArgs, device: Device, spec: EngineSpec, build: str, starter: EngineStarter
+    ) -> None:
         ray_internals.keep_warnings_in_serve_log()
         context = serve.get_replica_context()
-        self._engine = HostedEngine(args, device, context.replica_id.unique_id, report)
+        super().__init__(args, device, log_name=context.replica_id.unique_id)
+        self._build = build
         try:
-            await self._engine.start(spec, context.app_name, start_backend)
+            await self.start_engine(spec, context.app_name, starter)
         except EngineStartError as error:
-            ray_internals.write_note(start_key(build), {"error": str(error), "time": time.time()})
+            ray_internals.write_note(start_key(build), error_note(str(error)))
             raise
         ray_internals.write_note(start_key(build), None)
         self._own_node = ray.get_runtime_context().get_node_id()
-        self._other_nodes = actor_process.nodes_of_the_group() - {self._own_node}
+        self._other_nodes = group_nodes.node_ids() - {self._own_node}
 
     async def check_health(self) -> None:
-        """Serve moves a replica only when its own node drains. Told that it is unhealthy, it does so for any other.
+        """Report the replica as unhealthy when a node that holds some of its workers is draining.
 
-        Either way its requests may finish, and a new replica starts on nodes that stay.
+        By itself, Serve moves a replica only when the replica's own node drains. Either way its requests may finish,
+        and a new replica starts on nodes that stay.
         """
         if not self._other_nodes:
             return
         try:
-            draining = await asyncio.wait_for(asyncio.to_thread(ray_internals.draining_nodes), _ASKING_RAY_S)
+            draining = await asyncio.wait_for(asyncio.to_thread(ray_internals.draining_nodes), _RAY_TIMEOUT_S)
         except (TimeoutError, ray.exceptions.RayError):
             return  # The head may be away, which the engine outlives.
         if self._other_nodes & draining and self._own_node not in draining:
             raise ReplicaLostError("a node that holds some of its workers is draining")
 
-    async def reconfigure(self, card: dict[str, Any]) -> None:
-        """Serve wants this of a deployment that has a `user_config`. The card is there for the ingress to read."""
-
-    async def answer(self, call: Call) -> AsyncGenerator[Frame, None]:
-        async with aclosing(self._engine.answer(call)) as frames:
-            async for frame in frames:
-                yield frame
+    async def reconfigure(self, deployment_info: JsonObject) -> None:
+        """Serve requires this of a deployment that has a `user_config`. Ours is there only for the ingress to read."""
 
     async def stats(self) -> EngineStats:
-        return self._engine.backend.stats
+        return self.engine.stats
 
     async def loaded_adapters(self) -> int:
-        return await self._engine.backend.loaded_adapters()
+        return await self.engine.loaded_adapters()
 
     async def __del__(self) -> None:
-        if hasattr(self, "_engine"):
-            await self._engine.close()
+        """Serve awaits this when it stops the replica."""
+        await self.stop_engine()
+
+    def _report_fault(self, fault: str) -> None:
+        message = f"A replica was replaced because {fault}."
+        logger.error(message)
+        ray_internals.write_note(fault_key(self._build), error_note(message))

@@ -14,16 +14,19 @@ from urllib.parse import quote
 
 # What vLLM says when memory was freed during its start. A neighbour that is killed waits for no turn.
 DISTURBED_START = "Error in memory profiling"
-_LOOK_INTERVAL_S = 0.2
+_RETRY_INTERVAL_S = 0.2
 
 
 @asynccontextmanager
-async def turn_on_the_gpu(node_folder: Path) -> AsyncIterator[None]:
-    """For the GPU that Ray gave to this process. The kernel ends the turn of a process that dies."""
+async def exclusive_use_of_gpu(node_folder: Path) -> AsyncIterator[None]:
+    """Wait until no other engine is starting or stopping on the GPU that Ray gave to this process.
+
+    The lock is a file in `node_folder`, so the kernel frees it if its holder dies.
+    """
     gpu = quote(os.environ.get("CUDA_VISIBLE_DEVICES", ""), safe="")
     with await asyncio.to_thread(open, node_folder / f"nemoserve_gpu_{gpu}.lock", "ab") as lock:
         while not _try_to_lock(lock.fileno()):  # noqa: ASYNC110  # A thread that waited could not be cancelled.
-            await asyncio.sleep(_LOOK_INTERVAL_S)
+            await asyncio.sleep(_RETRY_INTERVAL_S)
         yield
 
 

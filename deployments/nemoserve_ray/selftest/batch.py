@@ -4,13 +4,13 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 import ray
 
+from nemoserve.json_types import JsonObject
 from nemoserve_ray.selftest import batch_process
 from nemoserve_ray.selftest.batch_process import INPUT, MODEL, OUTPUT
-from nemoserve_ray.selftest.client import COMPLETIONS, Json
+from nemoserve_ray.selftest.client import COMPLETIONS
 from nemoserve_ray.selftest.judge import judge_tokens
 from nemoserve_ray.selftest.specimen import ADAPTER, ANSWER_TOKENS, Specimen
 from nemoserve_ray.selftest.steps import ANSWER_LIMIT_S, START_LIMIT_S, CheckFailedError
@@ -18,12 +18,13 @@ from nemoserve_ray.selftest.steps import ANSWER_LIMIT_S, START_LIMIT_S, CheckFai
 _LIMIT_S = START_LIMIT_S + ANSWER_LIMIT_S
 
 
-def check_batch(specimen: Specimen, args: dict[str, Any], folder: Path) -> str:
+def check_batch(specimen: Specimen, args: JsonObject, folder: Path) -> str:
     references = {MODEL: specimen.base}
     if args["adapters"]:
         references[f"{MODEL}:{ADAPTER}"] = specimen.adapted
     cases = [(model, prompt) for prompt in specimen.prompts for model in references]
-    (folder / INPUT).write_text("".join(f"{json.dumps(_line(number, *case))}\n" for number, case in enumerate(cases)))
+    lines = [_line(number, model, prompt) for number, (model, prompt) in enumerate(cases)]
+    (folder / INPUT).write_text("".join(f"{json.dumps(line)}\n" for line in lines))
 
     _run(args, folder)
 
@@ -37,12 +38,12 @@ def check_batch(specimen: Specimen, args: dict[str, Any], folder: Path) -> str:
     return f"{len(cases)} lines, on an engine of its own"
 
 
-def _line(number: int, model: str, prompt: str) -> Json:
+def _line(number: int, model: str, prompt: str) -> JsonObject:
     body = {"model": model, "prompt": prompt, "temperature": 0, "max_tokens": ANSWER_TOKENS}
     return {"custom_id": str(number), "method": "POST", "url": COMPLETIONS, "body": body}
 
 
-def _run(args: dict[str, Any], folder: Path) -> None:
+def _run(args: JsonObject, folder: Path) -> None:
     address = ray.get_runtime_context().gcs_address
     command = [sys.executable, "-P", "-m", batch_process.__name__, str(folder), address, json.dumps(args)]
     try:

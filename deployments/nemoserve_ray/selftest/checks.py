@@ -1,9 +1,9 @@
 """What is asked of the running service. Each check returns what it saw, or raises."""
 
 from collections.abc import Callable
-from itertools import chain
 
-from nemoserve_ray.selftest.client import COMPLETIONS, Json, events_of, text_of
+from nemoserve.json_types import JsonObject
+from nemoserve_ray.selftest.client import COMPLETIONS, events_of, text_of
 from nemoserve_ray.selftest.engine import HELD_AFTER_TOKENS, HELD_REQUEST_ID
 from nemoserve_ray.selftest.judge import TOLERANCE, judge_scores, judge_tokens
 from nemoserve_ray.selftest.nodes import kill
@@ -52,16 +52,19 @@ class Checks:
         return f"{len(prompts)} prompts in one `infer` call"
 
     def resumption(self) -> str:
-        prompt, replica = self._specimen.prompts[1], self._service.running_replica()
+        prompt = self._specimen.prompts[1]
+        replica = self._service.running_replica()
         body = self._stream_of(prompt, _RESUMED_TOKENS)
         with self._service.client.open(COMPLETIONS, body, HELD_REQUEST_ID, START_LIMIT_S + ANSWER_LIMIT_S) as response:
-            before, rest = [], events_of(response)
-            for event in rest:
-                before.append(event)
-                if (sent := len(text_of(before).split())) >= HELD_AFTER_TOKENS:
+            stream = events_of(response)
+            events = []
+            for event in stream:
+                events.append(event)
+                sent = len(text_of(events).split())
+                if sent >= HELD_AFTER_TOKENS:
                     break
             kill(replica["node_id"], replica["pid"])
-            events = list(chain(before, rest))
+            events.extend(stream)
         if not self._service.status()["resumed"]:
             raise CheckFailedError("The stream ended, but the ingress did not move it to another replica.")
         self._judge_stream(prompt, events, _RESUMED_TOKENS)
@@ -87,20 +90,23 @@ class Checks:
         count = len(prompts) * ANSWER_TOKENS
         return f"{count} tokens, log probabilities off by at most {max(errors):.3f} (allowed: {TOLERANCE})"
 
-    def _stream_of(self, prompt: str, length: int) -> Json:
+    def _stream_of(self, prompt: str, length: int) -> JsonObject:
         body = {"model": self._service.name, "prompt": prompt, "temperature": 0, "max_tokens": length}
         return body | {"stream": True, "stream_options": {"include_usage": True}}
 
-    def _judge_stream(self, prompt: str, events: list[Json], length: int) -> None:
+    def _judge_stream(self, prompt: str, events: list[JsonObject], length: int) -> None:
         judge_tokens(self._specimen.base, prompt, text_of(events), length)
-        reasons = [choice["finish_reason"] for event in events for choice in event["choices"]]
-        if (given := list(filter(None, reasons))) != ["length"]:
-            raise CheckFailedError(f"The stream's finish reasons are {given}, not ['length'].")
-        if (counted := events[-1]["usage"]["completion_tokens"]) != length:
+        choices = [choice for event in events for choice in event["choices"]]
+        reasons = [choice["finish_reason"] for choice in choices if choice["finish_reason"]]
+        if reasons != ["length"]:
+            raise CheckFailedError(f"The stream's finish reasons are {reasons}, not ['length'].")
+        counted = events[-1]["usage"]["completion_tokens"]
+        if counted != length:
             raise CheckFailedError(f"The stream's usage counts {counted} tokens, not {length}.")
 
     def _wait_for_engine(self, is_right: Callable[[int], bool], limit_s: float, since: str) -> None:
         for _ in attempts(limit_s):
-            if is_right(count := self._service.requests_in_engine()):
+            count = self._service.requests_in_engine()
+            if is_right(count):
                 return
         raise CheckFailedError(f"The engine holds {count} sequences {limit_s} s {since}.")

@@ -5,11 +5,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPResponse
-from typing import Any
 
+from nemoserve.json_types import JsonObject
 from nemoserve_ray.selftest.steps import ANSWER_LIMIT_S, CheckFailedError
-
-Json = dict[str, Any]
 
 COMPLETIONS = "/v1/completions"
 
@@ -19,13 +17,13 @@ class Client:
     port: int
     key: str
 
-    def ask(self, path: str, body: Json | None = None) -> Json:
+    def ask(self, path: str, body: JsonObject | None = None) -> JsonObject:
         with self.open(path, body) as response:
             return dict(json.load(response))
 
     @contextmanager
     def open(
-        self, path: str, body: Json | None, request_id: str | None = None, limit_s: float = ANSWER_LIMIT_S
+        self, path: str, body: JsonObject | None, request_id: str | None = None, limit_s: float = ANSWER_LIMIT_S
     ) -> Iterator[HTTPResponse]:
         headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
         if request_id:
@@ -42,7 +40,7 @@ class Client:
             raise CheckFailedError(f"{path} was silent for {limit_s} s.") from None
 
 
-def events_of(response: HTTPResponse) -> Iterator[Json]:
+def events_of(response: HTTPResponse) -> Iterator[JsonObject]:
     """Raises unless the stream ends with its end mark."""
     for line in response:
         data = line.removeprefix(b"data:").strip()
@@ -56,5 +54,5 @@ def events_of(response: HTTPResponse) -> Iterator[Json]:
     raise CheckFailedError("The stream broke off before its end mark.")
 
 
-def text_of(events: list[Json]) -> str:
+def text_of(events: list[JsonObject]) -> str:
     return "".join(choice["text"] for event in events for choice in event["choices"])

@@ -1,4 +1,4 @@
-"""Hold a served answer against the reference.
+"""Compare a served answer with what the reference model computes.
 
 In 16 bits two tokens may tie, and either choice leads to another answer. So no answer is fixed in advance: each served
 token is judged by what the reference makes of the tokens that were served before it.

@@ -51,7 +51,9 @@ class Mirror:
 
     def _catch_up(self) -> None:
         with self._lock:
-            behind = nodes_with(self._resource) - self._up_to_date if self._cache else set()
+            if self._cache is None:
+                return
+            behind = nodes_with(self._resource) - self._up_to_date
             self._reached |= behind
             result_of([on_node(node, _write_missing, self._folder, self._cache) for node in behind])
             self._up_to_date |= behind

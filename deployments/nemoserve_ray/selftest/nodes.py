@@ -19,6 +19,7 @@ from nemoserve.versions import installed_versions, version_of
 from nemoserve_ray import ray_internals
 from nemoserve_ray.hardware import live_nodes
 from nemoserve_ray.model.placement import Placement
+from nemoserve_ray.selftest.report import NodeFacts
 from nemoserve_ray.selftest.steps import ANSWER_LIMIT_S, START_LIMIT_S, CheckFailedError
 
 HEAD = "node:__internal_head__"  # A resource that only the head has.
@@ -27,13 +28,13 @@ _PLACED_AT_ONCE_S = 5
 _GPU_QUERY = ("nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader")
 
 
-def on_node(node: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """A reference to the result. The worker ends with the call, so that no idle process stays on the node."""
+def on_node(node: str, function: Callable[..., object], *arguments: object) -> ray.ObjectRef:
+    """Start a call on one node. Its worker ends with it, so that no idle process stays there."""
     place = NodeAffinitySchedulingStrategy(node, soft=False)
     return ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=place)(function).remote(*arguments)
 
 
-def result_of(references: Any) -> Any:
+def result_of(references: "ray.ObjectRef | list[ray.ObjectRef]") -> Any:
     return ray.get(references, timeout=ANSWER_LIMIT_S)
 
 
@@ -70,11 +71,12 @@ def nodes_of_replica(replica_id: str) -> set[str]:
     return {node for group in groups for node in group["bundles_to_node_id"].values()}
 
 
-def describe_nodes(nodes: set[str]) -> dict[str, dict[str, Any]]:
-    return dict(zip(nodes, result_of([on_node(node, describe_this_node) for node in nodes]), strict=True))
+def describe_nodes(nodes: set[str]) -> dict[str, NodeFacts]:
+    facts = result_of([on_node(node, describe_this_node) for node in nodes])
+    return dict(zip(nodes, facts, strict=True))
 
 
-def describe_this_node() -> dict[str, Any]:
+def describe_this_node() -> NodeFacts:
     versions = installed_versions() | {
         "torch": version_of("torch"),
         "Python": platform.python_version(),

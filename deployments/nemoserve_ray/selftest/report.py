@@ -2,16 +2,27 @@
 
 import json
 import textwrap
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Literal, TextIO
+from typing import Literal, TextIO, TypedDict
 
 from nemoserve.versions import installed_versions
 
 Result = Literal["passed", "failed", "skipped"]
 
 
+class NodeFacts(TypedDict):
+    """What a bug report should say of a node."""
+
+    host: str
+    versions: dict[str, str | None]
+    devices: list[str]
+
+
 @dataclass(frozen=True)
 class Outcome:
+    """How one check ended."""
+
     name: str
     result: Result
     seconds: float
@@ -22,8 +33,8 @@ class Report:
     def __init__(self, progress: TextIO) -> None:
         self._progress = progress
         self.outcomes: list[Outcome] = []
-        self.layout: dict[str, Any] = {}
-        self.nodes: dict[str, dict[str, Any]] = {}  # By Ray's id.
+        self.layout: dict[str, object] = {}
+        self.nodes: dict[str, NodeFacts] = {}  # By Ray's id.
 
     @property
     def failed(self) -> list[str]:
@@ -58,5 +69,5 @@ class Report:
         return json.dumps(document, indent=2)
 
 
-def _listed(facts: dict[str, Any]) -> str:
+def _listed(facts: Mapping[str, object]) -> str:
     return ", ".join(f"{name} {value}" for name, value in facts.items())

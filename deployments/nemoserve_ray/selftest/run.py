@@ -4,7 +4,6 @@ import re
 import shutil
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
 
 import ray
 import torch
@@ -12,6 +11,7 @@ import torch
 from nemoserve.config import Device, ModelArgs, parse
 from nemoserve.engine.devices import installed_device
 from nemoserve.errors import ConfigError
+from nemoserve.json_types import JsonObject
 from nemoserve.versions import require_pinned_versions
 from nemoserve_ray.hardware import live_nodes
 from nemoserve_ray.model.placement import RESOURCE_NAMES, describe, plan_placement
@@ -66,7 +66,7 @@ def _require_layout(tp: int, pp: int) -> None:
         raise ConfigError(f"--pipeline-parallel-size must be from 1 to {LAYERS}, not {pp}.")
 
 
-def _model_args(tp: int, pp: int, device: Device, folder: Path) -> dict[str, Any]:
+def _model_args(tp: int, pp: int, device: Device, folder: Path) -> JsonObject:
     """What is not set here, such as the dtype, is what any model gets."""
     return {
         "checkpoint": str(folder / "model.nemo"),
@@ -82,7 +82,7 @@ def _model_args(tp: int, pp: int, device: Device, folder: Path) -> dict[str, Any
 
 
 class _Run:
-    def __init__(self, args: dict[str, Any], device: Device, address: str, folder: Path, report: Report) -> None:
+    def __init__(self, args: JsonObject, device: Device, address: str, folder: Path, report: Report) -> None:
         self._args = args
         self._model = parse(ModelArgs, args)
         self._device = device

@@ -7,17 +7,17 @@ import socket
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import ray
 from ray import serve
 
 from nemoserve.config import API_KEYS
+from nemoserve.json_types import JsonObject
 from nemoserve.protocol.calls import EngineStats
 from nemoserve_ray import ray_internals
 from nemoserve_ray.applications import build_ingress, build_model_on
 from nemoserve_ray.model.deployment_info import REPLICA, SELFTEST_PREFIX, fault_key, start_key
-from nemoserve_ray.selftest.client import Client, Json
+from nemoserve_ray.selftest.client import Client
 from nemoserve_ray.selftest.engine import start_engine_in
 from nemoserve_ray.selftest.nodes import HEAD, nodes_with
 from nemoserve_ray.selftest.own_ingress import own_ingress
@@ -33,10 +33,11 @@ class Service:
         self._folder = folder
         self._undo = ExitStack()
 
-    def deploy(self, args: dict[str, Any]) -> None:
+    def deploy(self, args: JsonObject) -> None:
         """One application at a time, because deploying a config would remove those that it does not name."""
         logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
-        os.environ[API_KEYS] = key = secrets.token_hex()
+        key = secrets.token_hex()
+        os.environ[API_KEYS] = key
         model = build_model_on(partial(start_engine_in, self._folder), args)
         owns_serve = ray_internals.running_serve_details() is None
         self.has_proxy = owns_serve and ray.get_runtime_context().get_node_id() in nodes_with(HEAD)
@@ -58,7 +59,7 @@ class Service:
     def close(self) -> None:
         self._undo.close()
 
-    def status(self) -> Json:
+    def status(self) -> JsonObject:
         return dict(self.client.ask("/status")["models"].get(self.name, {}))
 
     def wait_until_ready(self, adapters: list[str]) -> None:
@@ -77,25 +78,26 @@ class Service:
             state = f"its status is {status}"
         raise CheckFailedError(f"The model was not ready within {START_LIMIT_S} s: {state}")
 
-    def running_replica(self) -> Json:
+    def running_replica(self) -> JsonObject:
         """As Serve describes it, with its `replica_id`, `node_id` and `pid`."""
         for _ in attempts(START_LIMIT_S):
             replicas = _applications()[self.name]["deployments"][REPLICA]["replicas"]
             if running := [replica for replica in replicas if replica["state"] == "RUNNING"]:
                 return dict(running[0])
-            if (status := self.status())["phase"] == "failed":
+            status = self.status()
+            if status["phase"] == "failed":
                 raise CheckFailedError(status["detail"])
         raise CheckFailedError(f"The model had no replica for {START_LIMIT_S} s: its status is {self.status()}")
 
     def requests_in_engine(self) -> int:
-        """By vLLM's scheduler."""
+        """As vLLM's scheduler counts them."""
         replica = serve.get_deployment_handle(REPLICA, self.name)
         stats: EngineStats = replica.stats.remote().result(timeout_s=ANSWER_LIMIT_S)
         return stats.running + stats.waiting
 
     def _start_serve_with_proxy(self, key: str) -> int:
         port, *other_ports = _free_ports(1 + len(_PROXY_PORTS))
-        ports = {f"RAY_SERVE_{name}_PORT": str(each) for name, each in zip(_PROXY_PORTS, other_ports, strict=True)}
+        ports = {f"RAY_SERVE_{name}_PORT": str(number) for name, number in zip(_PROXY_PORTS, other_ports, strict=True)}
         variables = LOCAL_SERVE_SWITCHES | haproxy_environment(self._folder) | ports | {API_KEYS: key}
         serve.start(
             proxy_location="HeadOnly",
@@ -118,7 +120,7 @@ def _remove(name: str) -> None:
             ray_internals.write_note(key, None)
 
 
-def _applications() -> Json:
+def _applications() -> JsonObject:
     details = ray_internals.running_serve_details()
     return dict(details["applications"]) if details else {}
 
@@ -130,5 +132,6 @@ def _shut_down_unused_serve() -> None:
 
 
 def _free_ports(count: int) -> list[int]:
-    with ExitStack() as held:
-        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    with ExitStack() as stack:  # All are open at once, so that they differ.
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]

@@ -4,11 +4,11 @@ import io
 import tarfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import yaml
 
+from nemoserve.json_types import JsonObject
 from nemoserve_ray.selftest import reference, vocabulary
 from nemoserve_ray.selftest.reference import FC1, FC2, PROJECTION, QKV, ReferenceModel, Weights, key_of
 
@@ -106,7 +106,7 @@ class Specimen:
         return vocabulary.text_of(tokens.tolist())
 
 
-def write_nemo_file(path: Path, config: dict[str, Any], weights: Weights) -> None:
+def write_nemo_file(path: Path, config: JsonObject, weights: Weights) -> None:
     saved = io.BytesIO()
     torch.save(dict(weights), saved)
     members = {

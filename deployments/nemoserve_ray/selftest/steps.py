@@ -60,7 +60,8 @@ class Steps:
         signal.signal(signal.SIGALRM, self._time_out)
         signal.alarm(limit_s)
         try:
-            detail, result = check(), "passed"
+            detail = check()
+            result = "passed"
         except NemoserveError as error:
             detail = str(getattr(error, "cause", error))  # Ray wraps the error of a task in its traceback.
         except (KeyboardInterrupt, SystemExit):

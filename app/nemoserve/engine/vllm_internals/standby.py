@@ -13,14 +13,17 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from multiprocessing import spawn
-from typing import TYPE_CHECKING, Any
+from multiprocessing.connection import Connection
+from multiprocessing.context import SpawnProcess
+from typing import TYPE_CHECKING
 
 from nemoserve.engine.options import EngineSpec
 from nemoserve.versions import require_pinned_versions
 
 if TYPE_CHECKING:
-    from nemoserve.engine.vllm_internals.server import StartedEngine
+    from nemoserve.engine.vllm_internals.server import VllmServer
 
+# A process reads these only as it starts, so a standby is of no use once one of them has changed.
 _READ_AT_START = ("LD_PRELOAD", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
 _WORKER_MODULES = {"cpu": "vllm.v1.worker.cpu_worker", "cuda": "vllm.v1.worker.gpu_worker"}
 
@@ -28,27 +31,30 @@ _starting_an_engine: ContextVar[bool] = ContextVar("starting_an_engine", default
 _offered_standby: "ContextVar[_Standby | None]" = ContextVar("offered_standby", default=None)
 
 
-def start_engine(spec: EngineSpec, name: str) -> "StartedEngine":
-    """It blocks, and needs no event loop. vLLM reads the environment as it loads, so set that first."""
+def launch_engine(spec: EngineSpec, name: str) -> "VllmServer":
+    """Start vLLM's processes and load the model. This blocks, and needs no event loop.
+
+    vLLM reads the environment as it is imported, so the caller sets that first.
+    """
     require_pinned_versions()
-    return copy_context().run(_start_engine, spec, name)
+    return copy_context().run(_launch_engine, spec, name)
 
 
-def _start_engine(spec: EngineSpec, name: str) -> "StartedEngine":
+def _launch_engine(spec: EngineSpec, name: str) -> "VllmServer":
     if spec.device == "cpu":
         os.environ.setdefault("LD_PRELOAD", _cpu_libraries())
     _let_children_skip_main()
     _starting_an_engine.set(True)
-    holds_the_model = spec.options["distributed_executor_backend"] == "uni"
-    standby = _Standby(_WORKER_MODULES.get(spec.device) if holds_the_model else None)
+    core_holds_the_model = spec.options["distributed_executor_backend"] == "uni"
+    standby = _Standby(_WORKER_MODULES.get(spec.device) if core_holds_the_model else None)
     try:
-        from nemoserve.engine.vllm_internals.server import StartedEngine
+        from nemoserve.engine.vllm_internals.server import VllmServer
 
         starts_its_own_way = spec.options.get("numa_bind") or spec.device == "neuron"
         if not starts_its_own_way:
             _let_vllm_take_a_standby()
             _offered_standby.set(standby)
-        return StartedEngine(spec.options | {"served_model_name": name})
+        return VllmServer(spec.options | {"served_model_name": name})
     finally:
         standby.dismiss()
 
@@ -56,10 +62,10 @@ def _start_engine(spec: EngineSpec, name: str) -> "StartedEngine":
 @cache
 def _let_children_skip_main() -> None:
     """A spawned process runs its parent's main script again, and NeMo's scripts have no guard against that."""
-    describe = spawn.get_preparation_data
+    usual_preparation_data = spawn.get_preparation_data
 
-    def preparation_data(name: str) -> dict[str, Any]:
-        data = describe(name)
+    def preparation_data(name: str) -> dict[str, object]:
+        data = usual_preparation_data(name)
         if _starting_an_engine.get():
             return {key: value for key, value in data.items() if not key.startswith("init_main_")}
         return data
@@ -76,7 +82,7 @@ def _let_vllm_take_a_standby() -> None:
 
 
 def _cpu_libraries() -> str:
-    """Those that vLLM's CPU platform would preload into the core."""
+    """The libraries that vLLM's CPU platform would preload into the core, as a value for LD_PRELOAD."""
     found = []
     for package, pattern in (("vllm", "libs/libtcmalloc_minimal*.so*"), ("torch", "lib/libgomp*.so*")):
         origin = getattr(find_spec(package), "origin", None) or ""
@@ -85,40 +91,49 @@ def _cpu_libraries() -> str:
 
 
 class _Standby:
-    """Stands in for vLLM's multiprocessing context."""
+    """A process that waits to become the engine core. To vLLM, this object is its multiprocessing context."""
 
     def __init__(self, worker_module: str | None) -> None:
         self._context = multiprocessing.get_context("spawn")
-        theirs, self._orders = self._context.Pipe(duplex=False)
-        self._environment = [os.environ.get(name) for name in _READ_AT_START]
-        self._process = self._context.Process(target=_stand_by, args=(theirs, worker_module), name="EngineCore")
+        receiving_end, self._orders = self._context.Pipe(duplex=False)
+        self._environment = _environment_read_at_start()
+        self._process = self._context.Process(target=_stand_by, args=(receiving_end, worker_module), name="EngineCore")
         self._process.start()
-        self._called = False
-        theirs.close()
+        self._taken = False
+        receiving_end.close()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._context, name)
 
-    def Process(self, *, target: Callable[..., None], name: str, kwargs: dict[str, Any]) -> Any:
-        unchanged = self._environment == [os.environ.get(each) for each in _READ_AT_START]
-        if self._called or not unchanged or kwargs.get("tensor_queue"):  # A queue passes only to a new process.
+    def Process(self, *, target: Callable[..., None], name: str, kwargs: dict[str, object]) -> SpawnProcess:
+        """Give vLLM the waiting process if it will do, and else a new one."""
+        environment_changed = self._environment != _environment_read_at_start()
+        needs_a_queue = bool(kwargs.get("tensor_queue"))  # A queue can be passed only to a new process.
+        if self._taken or environment_changed or needs_a_queue:
             return self._context.Process(target=target, name=name, kwargs=kwargs)
 
-        def start() -> None:
+        def send_orders_instead_of_starting() -> None:
             del self._process.start
             self._orders.send((dict(os.environ), target, kwargs))
 
-        self._called, self._process.start = True, start  # type: ignore[method-assign]
+        self._taken = True
+        self._process.start = send_orders_instead_of_starting  # type: ignore[method-assign]
         return self._process
 
     def dismiss(self) -> None:
+        """End the process, unless vLLM has taken it."""
         self._orders.close()
-        if not self._called:
+        if not self._taken:
             self._process.kill()
             self._process.join()
 
 
-def _stand_by(orders: Any, worker_module: str | None) -> None:
+def _environment_read_at_start() -> list[str | None]:
+    return [os.environ.get(name) for name in _READ_AT_START]
+
+
+def _stand_by(orders: Connection, worker_module: str | None) -> None:
+    """Runs in the standby process: import vLLM, then wait to be told what to run."""
     from setproctitle import getproctitle
 
     getproctitle()  # It finds room for a title only while the first variable is untouched, and vLLM rewrites several.

@@ -1,0 +1,39 @@
+"""What the rest of nemoserve needs of an engine. `VllmServer` is the real one; tests and benchmarks have others."""
+
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, Protocol
+
+from starlette.types import ASGIApp
+
+from nemoserve.engine.adapter_pool import Loader
+from nemoserve.engine.options import EngineSpec
+from nemoserve.engine.supervision.watchdog import Watched
+from nemoserve.protocol.calls import EngineStats
+
+
+class EngineProcess(NamedTuple):
+    """The engine core, or one of the workers."""
+
+    node_id: str | None  # Ray's id of its node, or None for this node.
+    pid: int
+
+
+class Engine(Watched, Loader, Protocol):
+    """A running engine, with the OpenAI-compatible app that answers its requests."""
+
+    app: ASGIApp
+    routes: list[str]  # Those of `INFERENCE_PATHS` that this model answers.
+    has_chat_template: bool
+    not_resumable: str | None  # Why none of its streams can go on at another replica, if that is so.
+    processes: list[EngineProcess]
+
+    @property
+    def stats(self) -> EngineStats: ...
+
+    async def loaded_adapters(self) -> int: ...
+
+    async def close(self) -> None: ...
+
+
+# Starts an engine, which serves its model under the name given.
+EngineStarter = Callable[[EngineSpec, str], Awaitable[Engine]]

@@ -1,0 +1,108 @@
+"""Answer one request on a running engine: check it, add what the model needs, and give it to vLLM's own handler."""
+
+import json
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
+from pathlib import Path
+
+import orjson
+
+from nemoserve.engine.interface import Engine
+from nemoserve.engine.options import EngineSpec
+from nemoserve.engine.requests.adapters import AdapterRequests, PreparedRequest
+from nemoserve.engine.requests.asgi_call import AsgiCall
+from nemoserve.engine.requests.bodies import brings_template, refuse_what_vllm_trips_over, why_not_resumable, with_stops
+from nemoserve.engine.requests.pooling import POOLING_PATHS, PoolingInputs, recorded_prefixes
+from nemoserve.errors import RefusedError, ReplicaLostError
+from nemoserve.json_types import JsonObject
+from nemoserve.protocol.calls import INFERENCE_PATHS, AdapterRef, Call, Frame
+
+
+class RequestHandler:
+    """Every request reaches vLLM through here, be it from a replica, a batch or the Python API."""
+
+    def __init__(self, engine: Engine, spec: EngineSpec) -> None:
+        self._engine = engine
+        self._engine_identity = spec.identity
+        self._base_stops = _read_stop_strings(spec.folder)
+        self._trusts_templates = spec.trusts_templates
+        prefixes = recorded_prefixes(spec.folder) | spec.input_prefixes
+        formats_chats = engine.has_chat_template and not spec.pairs_texts
+        self._pooling = PoolingInputs(prefixes, formats_chats)
+        self._adapters = AdapterRequests(engine, spec) if spec.options.get("enable_lora") else None
+
+    async def answer(self, call: Call) -> AsyncGenerator[Frame, None]:
+        """Yield the answer in frames. Closing the generator aborts the request."""
+        self._require_call_suits_engine(call)
+        client_body = orjson.loads(call.body or b"{}")
+        self._require_acceptable_body(client_body)
+        body = self._pooling.prepare(client_body) if call.path in POOLING_PATHS else client_body
+        async with self._prepare_for_adapter(call.adapter, body) as prepared:
+            body = self._body_with_stops(call.path, prepared)
+            if body is not client_body:
+                call = call._replace(body=orjson.dumps(body))
+            not_resumable = self._engine.not_resumable or why_not_resumable(client_body)
+            asgi_call = AsgiCall(call, self._engine_identity, not_resumable, prepared.bos_id)
+            async with aclosing(asgi_call.frames(self._engine.app)) as frames:
+                async for frame in frames:
+                    if self._engine.dead:  # vLLM would report that to the client, as an error of the request.
+                        raise ReplicaLostError("its engine died")
+                    if call.adapter:
+                        frame = _with_adapters_name(frame, call.adapter, prepared.adapter_was_loaded)
+                    yield frame
+
+    @asynccontextmanager
+    async def keep_adapter_loaded(self, adapter: AdapterRef | None) -> AsyncIterator[None]:
+        """For a caller that uses the engine directly, and not through `answer`."""
+        async with self._prepare_for_adapter(adapter, {}):
+            yield
+
+    async def free_idle_adapters(self) -> None:
+        if self._adapters:
+            await self._adapters.pool.free_idle()
+
+    def _require_call_suits_engine(self, call: Call) -> None:
+        if call.resumption and call.resumption.engine_identity != self._engine_identity:
+            raise ReplicaLostError("the replica that took over serves other weights")
+        if call.path in INFERENCE_PATHS and call.path not in self._engine.routes:
+            message = f"The model does not answer {call.path}. Its routes are: {', '.join(self._engine.routes)}."
+            raise RefusedError(message, 400, "unsupported_task")
+
+    def _require_acceptable_body(self, body: JsonObject) -> None:
+        refuse_what_vllm_trips_over(body)
+        if brings_template(body) and not self._trusts_templates:
+            message = "A request may bring a chat template only to a model with `engine.trust_request_chat_template`."
+            raise RefusedError(message, 400, "untrusted_chat_template")
+
+    def _prepare_for_adapter(
+        self, adapter: AdapterRef | None, body: JsonObject
+    ) -> AbstractAsyncContextManager[PreparedRequest]:
+        if adapter is None:
+            return nullcontext(PreparedRequest(body))
+        if self._adapters is None:
+            raise ReplicaLostError("the replica still runs a config that has no adapters")
+        return self._adapters.prepare(adapter, body)
+
+    def _body_with_stops(self, path: str, prepared: PreparedRequest) -> JsonObject:
+        """A model's stop strings end its turn in a chat, so a plain completion does not get them."""
+        stops = self._base_stops if prepared.stops is None else prepared.stops
+        if stops and path.endswith("/chat/completions"):
+            return with_stops(prepared.body, stops)
+        return prepared.body
+
+
+def _with_adapters_name(frame: Frame, adapter: AdapterRef, was_loaded: bool) -> Frame:
+    """vLLM knows an adapter by its version, and the client expects the name that it asked for."""
+    by_version = b'"model":' + orjson.dumps(adapter.version)
+    by_name = b'"model":' + orjson.dumps(adapter.name)
+    head = None if frame.head is None else frame.head._replace(adapter_hit=was_loaded)
+    return frame._replace(head=head, body=frame.body.replace(by_version, by_name))
+
+
+def _read_stop_strings(folder: Path) -> tuple[str, ...]:
+    """vLLM does not read these from `generation_config.json`."""
+    path = folder / "generation_config.json"
+    if not path.exists():
+        return ()
+    stops = json.loads(path.read_bytes()).get("stop_strings") or ()
+    return (stops,) if isinstance(stops, str) else tuple(stops)
