@@ -1,4 +1,4 @@
-"""The adapters that one engine holds: loaded on demand, counted while in use, and freed when idle."""
+"""The LoRA adapters in one engine: loaded on demand, counted while in use, and unloaded when idle."""
 
 import asyncio
 import logging
@@ -10,104 +10,129 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-PATIENCE_S = 1.0
-IDLE_S = 600
+OVERTAKING_LIMIT_S = 1.0  # Once a request has waited this long for a slot, no later one may overtake it.
+UNLOAD_AFTER_IDLE_S = 600
 
 logger = logging.getLogger(__name__)
 
 
-class Loader(Protocol):
+class AdapterLoader(Protocol):
+    """What the pool needs from an engine."""
+
     async def load_adapter(self, version: str, folder: Path) -> None: ...
 
     async def unload_adapter(self, version: str) -> None: ...
 
 
 @dataclass(eq=False)
-class _Waiter:
+class _WaitingRequest:
     version: str
-    since: float
+    arrived_at: float
     admitted: asyncio.Future[None]
 
 
 class AdapterPool:
-    """`slots` adapters can be in one batch, and `capacity` stay loaded.
+    """Decides which adapters are loaded, and when a request for one may enter the engine.
 
-    vLLM passes over a request whose adapter has no slot, so a steady flow for others would starve it. Requests
-    therefore wait here, and once one has waited for `PATIENCE_S` none may overtake it.
+    `slots` adapters can be in one batch (vLLM's `max_loras`), and `capacity` adapters stay loaded.
+
+    vLLM skips a request whose adapter has no slot, so a steady flow of requests for other adapters would starve it.
+    Requests therefore wait here, and once one has waited for `OVERTAKING_LIMIT_S` none may overtake it.
     """
 
-    def __init__(self, loader: Loader, slots: int, capacity: int, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, loader: AdapterLoader, slots: int, capacity: int, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self._loader = loader
-        self._slots, self._capacity = slots, max(capacity, slots)
+        self._slots = slots
+        self._capacity = max(capacity, slots)
         self._clock = clock
-        self._users: Counter[str] = Counter()
-        self._waiting: list[_Waiter] = []
-        self._last_used: OrderedDict[str, float] = OrderedDict()  # Those that are loaded, least recent first.
-        self._changing = asyncio.Lock()
-        self._loading: set[asyncio.Task[None]] = set()  # The event loop holds tasks weakly.
+        self._active_requests: Counter[str] = Counter()  # By version. Each version in here takes a slot.
+        self._waiting: list[_WaitingRequest] = []
+        self._loaded: OrderedDict[str, float] = OrderedDict()  # When each was last used, least recent first.
+        self._load_lock = asyncio.Lock()
+        self._load_tasks: set[asyncio.Task[None]] = set()  # The event loop holds tasks weakly.
 
     @asynccontextmanager
     async def hold(self, version: str, folder: Path) -> AsyncIterator[bool]:
-        """Yields whether the adapter was loaded already."""
-        waiter = _Waiter(version, self._clock(), asyncio.get_running_loop().create_future())
-        self._waiting.append(waiter)
-        self._admit()
+        """Waits for a slot, and keeps the adapter loaded for one request. Yields whether it was loaded already."""
+        request = _WaitingRequest(version, self._clock(), asyncio.get_running_loop().create_future())
+        self._waiting.append(request)
+        self._admit_waiting()
         try:
-            await waiter.admitted
-            hit = version in self._last_used
-            if not hit:  # Shielded, so that a client that leaves cannot part our record from the engine's.
+            await request.admitted
+            was_loaded = version in self._loaded
+            if not was_loaded:
+                # Shielded, so that our record and the engine's still agree if the client leaves meanwhile.
                 await asyncio.shield(self._start_loading(version, folder))
-            yield hit
+            yield was_loaded
         finally:
-            if waiter in self._waiting:
-                self._waiting.remove(waiter)
+            if request in self._waiting:
+                self._waiting.remove(request)
             else:
                 self._release(version)
-            self._admit()
+            self._admit_waiting()
 
-    def _admit(self) -> None:
+    async def free_idle(self) -> None:
+        """Unloads the adapters that no request has used for `UNLOAD_AFTER_IDLE_S`."""
+        async with self._load_lock:
+            while (version := self._least_recently_used_idle()) is not None:
+                if self._clock() - self._loaded[version] < UNLOAD_AFTER_IDLE_S:
+                    return
+                await self._unload(version)
+
+    def _admit_waiting(self) -> None:
         now = self._clock()
-        for waiter in [each for each in self._waiting if not each.admitted.cancelled()]:
-            if waiter.version in self._users or len(self._users) < self._slots:
-                self._users[waiter.version] += 1
-                self._waiting.remove(waiter)
-                waiter.admitted.set_result(None)
-            elif now - waiter.since >= PATIENCE_S:
+        still_waiting = [request for request in self._waiting if not request.admitted.cancelled()]
+        for request in still_waiting:
+            has_slot = request.version in self._active_requests
+            if has_slot or len(self._active_requests) < self._slots:
+                self._active_requests[request.version] += 1
+                self._waiting.remove(request)
+                request.admitted.set_result(None)
+            elif now - request.arrived_at >= OVERTAKING_LIMIT_S:
                 return
 
     def _release(self, version: str) -> None:
-        self._users[version] -= 1
-        if not self._users[version]:
-            del self._users[version]
-        if version in self._last_used:
-            self._last_used[version] = self._clock()
-            self._last_used.move_to_end(version)
+        self._active_requests[version] -= 1
+        if not self._active_requests[version]:
+            del self._active_requests[version]
+        if version in self._loaded:
+            self._loaded[version] = self._clock()
+            self._loaded.move_to_end(version)
 
     def _start_loading(self, version: str, folder: Path) -> asyncio.Task[None]:
-        def ended(task: asyncio.Task[None]) -> None:
-            self._loading.discard(task)
+        def on_done(task: asyncio.Task[None]) -> None:
+            self._load_tasks.discard(task)
             if not task.cancelled() and task.exception():  # Its client may have left, and then nobody else would know.
                 logger.error("The adapter %s could not be loaded: %r", version, task.exception())
 
         task = asyncio.create_task(self._load(version, folder))
-        self._loading.add(task)
-        task.add_done_callback(ended)
+        self._load_tasks.add(task)
+        task.add_done_callback(on_done)
         return task
 
     async def _load(self, version: str, folder: Path) -> None:
-        async with self._changing:
-            if version not in self._last_used:
-                await self._loader.load_adapter(version, folder)  # First, so that one that fails evicts nothing.
-                self._last_used[version] = self._clock()
-                await self._unload_while(lambda idle_s: len(self._last_used) > self._capacity)
-
-    async def free_idle(self) -> None:
-        async with self._changing:
-            await self._unload_while(lambda idle_s: idle_s >= IDLE_S)
-
-    async def _unload_while(self, due: Callable[[float], bool]) -> None:
-        while (idle := next((each for each in self._last_used if each not in self._users), None)) is not None:
-            if not due(self._clock() - self._last_used[idle]):
+        async with self._load_lock:
+            if version in self._loaded:
                 return
-            del self._last_used[idle]
-            await self._loader.unload_adapter(idle)
+            await self._loader.load_adapter(version, folder)  # First, so that one that fails evicts nothing.
+            self._loaded[version] = self._clock()
+            await self._evict_down_to_capacity()
+
+    async def _evict_down_to_capacity(self) -> None:
+        while len(self._loaded) > self._capacity:
+            version = self._least_recently_used_idle()
+            if version is None:
+                return
+            await self._unload(version)
+
+    def _least_recently_used_idle(self) -> str | None:
+        return next((version for version in self._loaded if version not in self._active_requests), None)
+
+    async def _unload(self, version: str) -> None:
+        del self._loaded[version]
+        await self._loader.unload_adapter(version)
+
+
+Loader = AdapterLoader  # TEMP

@@ -1,4 +1,4 @@
-"""From a model's settings to the folder that its engine loads."""
+"""From a model's settings to the folders in the cache that its engine loads: the model's own, and its adapters'."""
 
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -16,12 +16,13 @@ from nemoserve.errors import ConfigError, did_you_mean
 from nemoserve.protocol.calls import AdapterRef
 from nemoserve.storage.addresses import is_address, require_well_formed
 
-_BY_RANGE = ("float16", "bfloat16", "float32")
-_DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
+_DTYPES_NARROWEST_FIRST = ("float16", "bfloat16", "float32")  # By the range of values that each can hold.
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_MAX_QUOTED_NAME_LENGTH = 200
 
 
 def conversion_options(args: ModelArgs) -> ConversionOptions:
-    # `dtype` is left to the engine, so that one conversion serves in any.
+    """Picks out the settings that affect conversion. `dtype` is left to the engine, so one conversion serves in any."""
     return resolve_options(
         model_type=args.model_type,
         tokenizer=args.tokenizer,
@@ -31,59 +32,77 @@ def conversion_options(args: ModelArgs) -> ConversionOptions:
 
 
 def prepare_folder(args: ModelArgs, progress: Progress | None = None) -> PreparedModel:
-    """The folder is reserved, so that no pruning takes it before its lease is taken."""
+    """Converts the checkpoint, unless the cache has it already.
+
+    The folder is then reserved, so that it cannot be pruned before `lease_from_cache` protects it.
+    """
     if args.cache_dir and is_address(args.cache_dir):
         raise ConfigError(f"args.cache_dir: {args.cache_dir} is not a folder. Mount the storage, and give its path.")
-    for location in filter(None, [args.adapter_dir, *args.adapters.values()]):
-        require_well_formed(location)
+    for location in (args.adapter_dir, *args.adapters.values()):
+        if location:
+            require_well_formed(location)
     cache = Cache(cache_root(args.cache_dir))
     prepared = cache.prepare(args.checkpoint, conversion_options(args), progress, args.weight_storage)
     cache.reserve(prepared.folder)
     return prepared
 
 
+def lease_from_cache(args: ModelArgs, folder: Path, adapters: Iterable[AdapterRef] = ()) -> ExitStack:
+    """Keeps a model and these adapters from being pruned, until the result is closed or the process ends."""
+    cache = Cache(cache_root(args.cache_dir))
+    adapter_stores = {Path(adapter.folder).parent.parent for adapter in adapters}  # Each is in STORE/versions/.
+    leases = ExitStack()
+    for cache_entry in {folder, *adapter_stores}:
+        if lease := cache.lease(cache_entry):
+            leases.enter_context(lease)
+    return leases
+
+
 def adapter_dtype(args: ModelArgs, folder: Path, base: AdapterBase) -> str:
-    """The dtype of the least range among those in which the engine may hold an adapter, or compute with it."""
-    own = _auto_dtype(args, folder, base) if args.dtype == "auto" else _DTYPE_SPELLINGS.get(args.dtype, args.dtype)
-    return next(dtype for dtype in _BY_RANGE if dtype in (own, args.engine.get("lora_dtype")))
+    """Returns the narrowest dtype in which the engine may store an adapter or compute with it.
+
+    An adapter's values have to fit in that dtype, or they would overflow.
+    """
+    if args.dtype == "auto":
+        model_dtype = _resolve_auto_dtype(args, folder, base)
+    else:
+        model_dtype = _DTYPE_ALIASES.get(args.dtype, args.dtype)
+    dtypes_in_use = (model_dtype, args.engine.get("lora_dtype"))
+    return next(dtype for dtype in _DTYPES_NARROWEST_FIRST if dtype in dtypes_in_use)
 
 
-def _auto_dtype(args: ModelArgs, folder: Path, base: AdapterBase) -> str:
-    """vLLM never leaves `auto` in float32."""
+def _resolve_auto_dtype(args: ModelArgs, folder: Path, base: AdapterBase) -> str:
+    """Predicts what vLLM makes of `dtype: auto`. It always chooses 16 bits, even for float32 weights."""
     if resolve_device(args) == "cuda":  # A GPU older than Ampere has no bfloat16, and which one comes is not known.
         return "float16"
-    stored = base.config.get("dtype") or base.config.get("torch_dtype")
-    if stored in ("bfloat16", "float16"):
-        return str(stored)
+    stored_dtype = base.config.get("dtype") or base.config.get("torch_dtype")
+    if stored_dtype in ("bfloat16", "float16"):
+        return str(stored_dtype)
     is_causal = any(name.endswith("ForCausalLM") for name in base.config.get("architectures") or ())
-    pools = not is_causal or args.engine.get("runner") == "pooling" or (folder / "modules.json").exists()
-    return "float16" if pools else "bfloat16"
+    is_pooling_model = not is_causal or args.engine.get("runner") == "pooling" or (folder / "modules.json").exists()
+    return "float16" if is_pooling_model else "bfloat16"
 
 
 class AdapterConverter:
-    """For a run that takes its adapters as they are at its start. A served model's are followed by its Converter."""
+    """Converts adapters for a run that takes them as they are when it starts, such as a batch or the Python API.
+
+    A served model does not use this. Its conversion actor watches its adapters for changes.
+    """
 
     def __init__(self, args: ModelArgs, folder: Path, max_rank: int) -> None:
         base = AdapterBase.from_folder(folder)
-        self._fingerprint = base.fingerprint
-        home = Cache(cache_root(args.cache_dir)).adapters_folder("not served", base.fingerprint)
-        self._store = AdapterStore(home, base, max_rank, adapter_dtype(args, folder, base))
-        self._claims = list_sources(args.adapters, args.adapter_dir)
+        self._base_fingerprint = base.fingerprint
+        store_folder = Cache(cache_root(args.cache_dir)).adapters_folder("not served", base.fingerprint)
+        self._store = AdapterStore(store_folder, base, max_rank, adapter_dtype(args, folder, base))
+        self._sources_by_name = list_sources(args.adapters, args.adapter_dir)
 
     def convert(self, name: str) -> tuple[AdapterRef, int]:
-        """The adapter and its rank."""
-        if name not in self._claims:
-            raise ConfigError(f"There is no adapter {name[:200]!r}.{did_you_mean(name[:200], self._claims)}")
-        if len(sources := self._claims[name]) > 1:
+        """Converts the adapter with this name, and returns it with its rank."""
+        if name not in self._sources_by_name:
+            quoted = name[:_MAX_QUOTED_NAME_LENGTH]
+            raise ConfigError(f"There is no adapter {quoted!r}.{did_you_mean(quoted, self._sources_by_name)}")
+        sources = self._sources_by_name[name]
+        if len(sources) > 1:
             raise ConfigError(conflict_message(name, sources))
         version, rank = self._store.convert(sources[0].locate())
-        return AdapterRef(name, version, str(self._store.versions / version), self._fingerprint), rank
-
-
-def lease_from_cache(args: ModelArgs, folder: Path, adapters: Iterable[AdapterRef] = ()) -> ExitStack:
-    """Keep a model and these adapters from being pruned, until the result is closed or the process ends."""
-    cache, leases = Cache(cache_root(args.cache_dir)), ExitStack()
-    for each in {folder, *(Path(adapter.folder).parent.parent for adapter in adapters)}:
-        if lease := cache.lease(each):
-            leases.enter_context(lease)
-    return leases
+        return AdapterRef(name, version, str(self._store.versions / version), self._base_fingerprint), rank

@@ -1,4 +1,4 @@
-"""A model inside one's own asyncio program."""
+"""`AsyncEngine`, which runs a model inside the caller's own asyncio program."""
 
 import asyncio
 import itertools
@@ -6,24 +6,26 @@ import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeAlias, TypedDict, TypeVar, Unpack
+from typing import Any, NamedTuple, Self, TypedDict, Unpack
 
 from nemoserve.checkpoint.source import is_hugging_face
 from nemoserve.config import ModelArgs
 from nemoserve.errors import ArgumentError, ConfigError, EngineError, did_you_mean
 from nemoserve.local import encoding
+from nemoserve.local.encoding import PerPrompt, PoolingOptions
 from nemoserve.local.model import LocalModel, local_args
 from nemoserve.protocol.calls import EngineStats
 from nemoserve.protocol.completions import pieces
 from nemoserve.protocol.sampling import Completion, Row, Sampling
 
-T = TypeVar("T")
-Each: TypeAlias = T | Sequence[T | None] | None  # Given once, or for each prompt.
 Prompt = str | Sequence[int]
+
+_GREEDY_TOP_K = 1
+_UNLIMITED_TOP_K = 0
 
 
 class GenerateOptions(TypedDict, total=False):
-    """With none of `temperature`, `top_k` and `top_p`, the answer is greedy."""
+    """The keywords of `generate`. With none of `temperature`, `top_k` and `top_p`, the answer is greedy."""
 
     temperature: float | None
     top_k: int | None
@@ -39,17 +41,24 @@ class GenerateOptions(TypedDict, total=False):
 
 
 class Response(NamedTuple):
+    """What `get_response` returns."""
+
     token_ids: list[int]  # Those that are new since the last response.
     finished: bool
 
 
 class _Request(NamedTuple):
+    """A request from `add_request`: its task puts each piece of the answer, or an error, in the queue."""
+
     task: asyncio.Task[None]
     responses: asyncio.Queue[Completion | BaseException]
 
 
 class AsyncEngine:
-    """Use it in `async with`, or call `start` and `close`. Calls that run at the same time are batched."""
+    """A model that generates, embeds or scores in this process. Calls that run at the same time are batched.
+
+    Create it with `from_checkpoint` or `from_hf_dir`. Then use it in `async with`, or call `start` and `close`.
+    """
 
     def __init__(self, args: ModelArgs) -> None:
         self._args = args
@@ -58,27 +67,35 @@ class AsyncEngine:
         self._request_ids = itertools.count(1)
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: str | os.PathLike[str], **settings: Any) -> Self:
-        """`settings` are keys of a model's `args` in the serve config, such as `dtype`, `adapters` and `engine`."""
+    def from_checkpoint(cls, checkpoint: str | os.PathLike[str], **settings: object) -> Self:
+        """Creates an engine for a checkpoint, which `start` converts if it has to.
+
+        `settings` are keys of a model's `args` in the serve config, such as `dtype`, `adapters` and `engine`.
+        """
         return cls(local_args(settings | {"checkpoint": checkpoint}))
 
     @classmethod
-    def from_hf_dir(cls, folder: str | os.PathLike[str], **settings: Any) -> Self:
+    def from_hf_dir(cls, folder: str | os.PathLike[str], **settings: object) -> Self:
+        """Creates an engine for a local folder in Hugging Face format. `settings` are as in `from_checkpoint`."""
         path = Path(folder).expanduser()
-        if not is_hugging_face(os.listdir(path) if path.is_dir() else ()):
+        file_names = os.listdir(path) if path.is_dir() else []
+        if not is_hugging_face(file_names):
             raise ConfigError(f"{path} is not a folder with a config.json and weights. Use from_checkpoint for others.")
         return cls.from_checkpoint(path.absolute(), **settings)
 
     async def start(self) -> None:
+        """Converts the checkpoint and starts vLLM, unless the engine is running already."""
         if self._running is None:
             model = await asyncio.to_thread(LocalModel, self._args)
             await model.start()
             self._running = model
 
     async def close(self) -> None:
+        """Aborts the requests from `add_request`, ends the engine and frees its devices."""
         for request_id in list(self._requests):
             self.abort(request_id)
-        model, self._running = self._running, None
+        model = self._running
+        self._running = None
         if model is not None:
             await model.close()
 
@@ -92,7 +109,10 @@ class AsyncEngine:
     async def generate(
         self, prompt: Prompt, max_new_tokens: int = 64, streaming: bool = True, **options: Unpack[GenerateOptions]
     ) -> AsyncGenerator[str, None]:
-        """The new text in pieces, or without `streaming` in one. Leaving the loop or cancelling aborts the request."""
+        """Yields the new text in pieces, or without `streaming` in one piece.
+
+        Leaving the loop, or cancelling the task, aborts the request.
+        """
         row = self._row(prompt, max_new_tokens, options)
         async with aclosing(pieces(self._model.ask, row, streamed=streaming)) as stream:
             async for piece in stream:
@@ -102,65 +122,64 @@ class AsyncEngine:
     def add_request(
         self, prompt: Prompt, max_new_tokens: int = 64, streaming: bool = False, **options: Unpack[GenerateOptions]
     ) -> int:
-        """Start what `generate` would, and return its id for `get_response` and `abort`."""
-        stream = pieces(self._model.ask, self._row(prompt, max_new_tokens, options), streamed=streaming, with_ids=True)
+        """Starts what `generate` would, and returns its id for `get_response` and `abort`."""
+        model = self._model
+        row = self._row(prompt, max_new_tokens, options)
+        stream = pieces(model.ask, row, streamed=streaming, with_ids=True)
         responses: asyncio.Queue[Completion | BaseException] = asyncio.Queue()
-
-        async def follow() -> None:
-            try:
-                async with aclosing(stream):
-                    async for piece in stream:
-                        if piece.token_ids or piece.finished:
-                            responses.put_nowait(piece)
-            except Exception as error:
-                responses.put_nowait(error)
-
         request_id = next(self._request_ids)
-        self._requests[request_id] = _Request(asyncio.create_task(follow()), responses)
+        self._requests[request_id] = _Request(asyncio.create_task(_fill_queue(responses, stream)), responses)
         return request_id
 
     async def get_response(self, request_id: int) -> Response:
-        """Waits for the request's next tokens. After the response that is `finished`, or an error, its id is spent."""
+        """Waits for the request's next tokens. After a `finished` response, or an error, the id is no longer valid."""
         if request_id not in self._requests:
             raise ArgumentError(f"There is no request {request_id!r}: it has finished, or was aborted or never added.")
         piece = await self._requests[request_id].responses.get()
-        if isinstance(piece, BaseException) or piece.finished:
-            self._requests.pop(request_id, None)
         if isinstance(piece, BaseException):
+            self._requests.pop(request_id, None)
             raise piece
+        if piece.finished:
+            self._requests.pop(request_id, None)
         return Response(list(piece.token_ids), piece.finished)
 
     def abort(self, request_id: int) -> None:
+        """Stops a request from `add_request`. A `get_response` that is waiting for it raises an EngineError."""
         if request := self._requests.pop(request_id, None):
             request.task.cancel()
             request.responses.put_nowait(EngineError(f"The request {request_id} was aborted."))
 
+    # These two return `Any`: the shape follows from the arguments, and a union would make every caller narrow it.
     async def encode(
         self,
-        prompts: Any,
-        params: Each[Mapping[str, Any]] = None,
-        adapter: Each[str] = None,
-        priority: Each[int] = None,
+        prompts: object,
+        params: PerPrompt[Mapping[str, object]] = None,
+        adapter: PerPrompt[str] = None,
+        priority: PerPrompt[int] = None,
     ) -> Any:
-        """The vector of one prompt, or a list of them in order. A prompt is text, token ids or chat messages.
+        """Returns the vector of one prompt, or for a list of prompts their vectors in order.
 
-        `params` are fields of an embeddings request, such as `input_type` and `truncate_prompt_tokens`.
+        A prompt is text, token ids or chat messages. `params` are fields of an embeddings request, such as
+        `input_type` and `truncate_prompt_tokens`. Each option is given once, or as a list with one for each prompt.
         """
-        return await encoding.encode(self._model, prompts, params, adapter, priority)
+        return await encoding.encode(self._model, prompts, PoolingOptions(params, adapter, priority))
 
     async def score(
         self,
         queries: str | Sequence[str],
         documents: str | Sequence[str],
-        params: Each[Mapping[str, Any]] = None,
-        adapter: Each[str] = None,
-        priority: Each[int] = None,
+        params: PerPrompt[Mapping[str, object]] = None,
+        adapter: PerPrompt[str] = None,
+        priority: PerPrompt[int] = None,
     ) -> Any:
-        """The score of one pair, or a list of them in order: of one query with each document, or pair by pair."""
-        return await encoding.score(self._model, queries, documents, params, adapter, priority)
+        """Returns the score of one query with one document, or a list of scores in order.
+
+        One query is scored with each document of a list. Two lists are scored pair by pair.
+        """
+        return await encoding.score(self._model, queries, documents, PoolingOptions(params, adapter, priority))
 
     def stats(self) -> EngineStats:
-        """As of the engine's last step."""
+        """Returns the numbers of running and waiting requests and the KV cache's usage, as of the last step."""
         return self._model.server.stats
 
     @property
@@ -170,16 +189,35 @@ class AsyncEngine:
         return self._running
 
     def _row(self, prompt: Prompt, max_new_tokens: int, options: GenerateOptions) -> Row:
-        given: dict[str, Any] = {**options, "max_new_tokens": max_new_tokens}
-        if unknown := sorted(options.keys() - GenerateOptions.__annotations__.keys()):
-            raise ArgumentError(
-                f"There is no option {unknown[0]}.{did_you_mean(unknown[0], GenerateOptions.__annotations__)}"
-            )
-        self._model.adapter(adapter := given.pop("adapter", None))
+        """Checks the arguments of `generate`, and restates them as a prompt to complete."""
+        known_options = GenerateOptions.__annotations__.keys()
+        if unknown := sorted(options.keys() - known_options):
+            raise ArgumentError(f"There is no option {unknown[0]}.{did_you_mean(unknown[0], known_options)}")
+        adapter = options.get("adapter")
+        self._model.adapter(adapter)  # It raises for an unknown name.
         if not isinstance(prompt, str) and not all(hasattr(token, "__index__") for token in prompt):
             raise ArgumentError(
                 "A prompt is one text or one list of token ids. For several, make several calls at once."
             )
-        sampled = any(given.get(name) is not None for name in ("temperature", "top_k", "top_p"))
-        sampling = Sampling.of(given, top_k=0 if sampled else 1)
-        return Row(prompt if isinstance(prompt, str) else [int(token) for token in prompt], sampling, adapter)
+        sampling = _sampling(max_new_tokens, options)
+        text_or_ids = prompt if isinstance(prompt, str) else [int(token) for token in prompt]
+        return Row(text_or_ids, sampling, adapter)
+
+
+def _sampling(max_new_tokens: int, options: GenerateOptions) -> Sampling:
+    sampling_options = {name: value for name, value in options.items() if name != "adapter"}
+    sampling_options["max_new_tokens"] = max_new_tokens
+    is_greedy = all(sampling_options.get(name) is None for name in ("temperature", "top_k", "top_p"))
+    return Sampling.of(sampling_options, top_k=_GREEDY_TOP_K if is_greedy else _UNLIMITED_TOP_K)
+
+
+async def _fill_queue(
+    responses: asyncio.Queue[Completion | BaseException], stream: AsyncGenerator[Completion, None]
+) -> None:
+    try:
+        async with aclosing(stream):
+            async for piece in stream:
+                if piece.token_ids or piece.finished:
+                    responses.put_nowait(piece)
+    except Exception as error:
+        responses.put_nowait(error)

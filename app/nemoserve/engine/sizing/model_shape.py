@@ -5,22 +5,27 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from nemoserve.checkpoint.source import hugging_face_weights
 from nemoserve.config import Device, ModelArgs
 from nemoserve.conversion.manifest import read_manifest
 from nemoserve.engine.sizing.kv_cache import SPARE_TOKENS, KvCache
-from nemoserve.engine.sizing.layer_memory import Keeps, LayerMemory, first_size
+from nemoserve.engine.sizing.layer_memory import CacheKind, LayerMemory, first_size
 from nemoserve.errors import CheckpointError, ConfigError
+from nemoserve.json_types import JsonObject
 
-_BYTES = {"float32": 4, "float": 4}
+_FP8_BYTES = 1
+_FLOAT16_BYTES = 2
+_FLOAT32_BYTES = 4
 _SMALLEST_DEFAULT_STEP_TOKENS = 2048  # vLLM's `max_num_batched_tokens`, which it raises on a large GPU.
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    """A size is 0 where a Hugging Face config spells it in a way of its own. vLLM then has the only word on it."""
+    """The sizes from which memory is estimated and parallelism is checked, before any engine starts.
+
+    A size is 0 where a Hugging Face config has its own key for it. Checking that size is then left to vLLM.
+    """
 
     layers: int
     heads: int
@@ -35,80 +40,78 @@ class ModelShape:
     memory: LayerMemory | None = None  # Without it, every layer attends to all tokens.
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], weight_bytes: int) -> "ModelShape":
-        config = config | (config.get("text_config") or {})
-
-        def size(*names: str) -> int:
-            return first_size(config, *names)
-
-        heads = size("num_attention_heads", "n_head")
-        memory = LayerMemory.from_config(config, size("num_hidden_layers", "n_layer"))
-        head_size = size("qk_nope_head_dim") + size("qk_rope_head_dim") if size("kv_lora_rank") else 0
-        head_size = (
-            head_size or size("head_dim", "attention_head_dim") or size("hidden_size", "n_embd") // max(heads, 1)
-        )
-        scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        stretch = (
-            scaling.get("factor", 1) if scaling.get("rope_type", scaling.get("type")) in ("linear", "dynamic") else 1
-        )
+    def from_config(cls, config: JsonObject, weight_bytes: int) -> "ModelShape":
+        config = config | (config.get("text_config") or {})  # A multimodal model nests its language model's sizes.
+        layer_count = first_size(config, "num_hidden_layers", "n_layer")
+        heads = first_size(config, "num_attention_heads", "n_head")
+        hidden_size = first_size(config, "hidden_size", "n_embd")
+        memory = LayerMemory.from_config(config, layer_count)
         return cls(
-            layers=size("num_hidden_layers", "n_layer") or len(memory.layers),
+            layers=layer_count or len(memory.layers),
             heads=heads,
-            kv_groups=size("num_key_value_heads") or heads,
-            head_size=head_size,
-            ffn_size=size("intermediate_size"),
-            context_length=int(size("max_position_embeddings", "n_positions") * stretch),
-            window=(size("sliding_window") or None) if config.get("use_sliding_window", True) else None,
+            kv_groups=first_size(config, "num_key_value_heads") or heads,
+            head_size=_stated_head_size(config) or hidden_size // max(heads, 1),
+            ffn_size=first_size(config, "intermediate_size"),
+            context_length=_context_length(config),
+            window=_sliding_window(config),
             dtype=config.get("dtype") or config.get("torch_dtype") or "float32",
             weight_bytes=weight_bytes,
-            hidden_size=size("hidden_size", "n_embd"),
+            hidden_size=hidden_size,
             memory=memory,
         )
 
     @classmethod
     def from_folder(cls, folder: Path) -> "ModelShape":
         try:
-            weights = [folder / name for name in hugging_face_weights(os.listdir(folder))]
+            weight_files = [folder / name for name in hugging_face_weights(os.listdir(folder))]
             config = json.loads((folder / "config.json").read_bytes())
-            return cls.from_config(config, sum(file.stat().st_size for file in weights) or _listed_bytes(folder))
+            bytes_on_disk = sum(file.stat().st_size for file in weight_files)
+            return cls.from_config(config, bytes_on_disk or _weight_bytes_in_manifest(folder))
         except (OSError, ValueError, TypeError, AttributeError) as error:
             raise CheckpointError(f"Cannot read the model in {folder}: {error}. Copy or download it again.") from None
 
     def served_length(self, args: ModelArgs) -> int:
+        """Returns the most tokens that one sequence may have."""
         return args.max_model_len or self.context_length
 
     def worker_weight_bytes(self, args: ModelArgs) -> int:
-        width = 1 if args.quantization == "fp8" else _served_width(args)
-        return self.weight_bytes * width // _BYTES.get(self.dtype, 2) // args.workers
+        """Returns the size of one worker's share of the weights, in the dtype in which they are served."""
+        served_bytes = _FP8_BYTES if args.quantization == "fp8" else _bytes_per_number(args.dtype)
+        return self.weight_bytes * served_bytes // _bytes_per_number(self.dtype) // args.workers
 
     def worker_kv_bytes(self, args: ModelArgs) -> int:
-        """What one sequence of the greatest length holds."""
+        """Returns the KV cache that one sequence of the greatest length takes on one worker."""
         return self._kv_cache(args).sequence_bytes(self.served_length(args))
 
     def worker_kv_bytes_per_token(self, args: ModelArgs) -> int:
-        """For sizing a CPU's cache: the room that vLLM asks for, spread over a full sequence and the spare tokens."""
+        """For sizing a CPU's cache: what vLLM demands to start, spread over a full sequence and the spare tokens."""
         length = self.served_length(args)
-        return math.ceil(self._kv_cache(args).room_to_start(length) / (length + SPARE_TOKENS))
+        return math.ceil(self._kv_cache(args).bytes_needed_to_start(length) / (length + SPARE_TOKENS))
 
     def worker_adapter_bytes(self, args: ModelArgs, rank: int) -> int:
-        """At most, for an adapter on every linear layer. Tensor parallelism splits only half of each pair."""
-        attention = 4 * self.hidden_size + 2 * (self.heads + self.kv_groups) * self.head_size
-        layers = -(-self.layers // args.pipeline_parallel_size)
-        return layers * rank * (attention + 3 * (self.hidden_size + self.ffn_size)) * _served_width(args)
+        """Returns the most that one adapter takes on one worker, which is when it adapts every linear layer.
+
+        This is not divided by the tensor parallel size, since only one of each pair of LoRA matrices is split.
+        """
+        # A linear layer's pair of matrices has rank * (inputs + outputs) numbers.
+        attention_features = 4 * self.hidden_size + 2 * (self.heads + self.kv_groups) * self.head_size  # Q, K, V, O.
+        mlp_features = 3 * (self.hidden_size + self.ffn_size)  # Gate, up and down.
+        stage_layers = math.ceil(self.layers / args.pipeline_parallel_size)
+        return stage_layers * rank * (attention_features + mlp_features) * _bytes_per_number(args.dtype)
 
     def check(self, args: ModelArgs, device: Device) -> None:
-        tp, pp = args.tensor_parallel_size, args.pipeline_parallel_size
+        """Raises one ConfigError that names every setting with which this model cannot be served."""
         problems = []
-        if not self._splits_by(tp):
-            sizes = ", ".join(str(size) for size in range(1, self.heads + 1) if self._splits_by(size))
+        if not self._splits_evenly(args.tensor_parallel_size):
+            sizes = ", ".join(str(size) for size in range(1, self.heads + 1) if self._splits_evenly(size))
             problems.append(
-                f"args.tensor_parallel_size: {tp} does not split the model's {self.heads} attention heads, "
-                f"{self.kv_groups} KV groups and FFN of {self.ffn_size} evenly. Use one of {sizes}."
+                f"args.tensor_parallel_size: {args.tensor_parallel_size} does not split the model's {self.heads} "
+                f"attention heads, {self.kv_groups} KV groups and FFN of {self.ffn_size} evenly. Use one of {sizes}."
             )
-        if 0 < self.layers < pp:
+        if 0 < self.layers < args.pipeline_parallel_size:
             problems.append(
-                f"args.pipeline_parallel_size: {pp} stages are more than the model's {self.layers} layers. "
-                f"Use at most {self.layers}."
+                f"args.pipeline_parallel_size: {args.pipeline_parallel_size} stages are more than the model's "
+                f"{self.layers} layers. Use at most {self.layers}."
             )
         if 0 < self.context_length < self.served_length(args) and "hf_overrides" not in args.engine:
             problems.append(
@@ -125,33 +128,67 @@ class ModelShape:
             raise ConfigError("\n".join(problems))
 
     def _kv_cache(self, args: ModelArgs) -> KvCache:
-        memory = self.memory or LayerMemory((Keeps.ALL_TOKENS,) * self.layers)
+        memory = self.memory or LayerMemory((CacheKind.FULL_ATTENTION,) * self.layers)
         workers = args.tensor_parallel_size
+        served_bytes = _bytes_per_number(args.dtype)
+
         # Every worker keeps the whole of a latent, and otherwise the keys and values of its own groups.
-        token_numbers = memory.latent_size or 2 * max(1, self.kv_groups // workers) * self.head_size
-        width = 1 if str(args.engine.get("kv_cache_dtype")).startswith("fp8") else _served_width(args)
+        worker_groups = max(1, self.kv_groups // workers)
+        numbers_per_token = memory.latent_size or 2 * worker_groups * self.head_size
+        is_fp8_cache = str(args.engine.get("kv_cache_dtype")).startswith("fp8")
+        cached_bytes = _FP8_BYTES if is_fp8_cache else served_bytes
+
         # At most: several families keep the recurrent state in float32, and some copy the convolution to each worker.
-        state_bytes = 4 * math.ceil(memory.state.recurrent / workers) + _served_width(args) * memory.state.convolution
+        recurrent_bytes = _FLOAT32_BYTES * math.ceil(memory.state.recurrent / workers)
+        convolution_bytes = served_bytes * memory.state.convolution
+
         step_tokens = first_size(args.engine, "max_num_batched_tokens") or _SMALLEST_DEFAULT_STEP_TOKENS
         return KvCache(
             layers=memory.layers,
-            stages=args.pipeline_parallel_size,
-            token_bytes=token_numbers * width,
-            state_bytes=state_bytes,
+            stage_count=args.pipeline_parallel_size,
+            token_bytes=numbers_per_token * cached_bytes,
+            state_bytes=recurrent_bytes + convolution_bytes,
             window_tokens=memory.window + step_tokens,
         )
 
-    def _splits_by(self, workers: int) -> bool:
+    def _splits_evenly(self, workers: int) -> bool:
         # Where there are more workers than KV groups, each group is copied to several.
         groups_fit = self.kv_groups % workers == 0 or workers % self.kv_groups == 0
         return groups_fit and self.heads % workers == 0 and self.ffn_size % workers == 0
 
 
-def _listed_bytes(folder: Path) -> int:
-    """For a folder whose weights stay in the checkpoint."""
-    tensors = (read_manifest(folder) or {}).get("tensors", {}).values()
-    return sum(math.prod(tensor["shape"]) * _BYTES.get(tensor["dtype"], 2) for tensor in tensors)
+def _stated_head_size(config: JsonObject) -> int:
+    if first_size(config, "kv_lora_rank"):  # With latent attention, a head has a part with RoPE and a part without.
+        head_size = first_size(config, "qk_nope_head_dim") + first_size(config, "qk_rope_head_dim")
+        if head_size:
+            return head_size
+    return first_size(config, "head_dim", "attention_head_dim")
 
 
-def _served_width(args: ModelArgs) -> int:
-    return _BYTES.get(args.dtype, 2)  # vLLM's `auto` serves even float32 weights in 16 bits.
+def _context_length(config: JsonObject) -> int:
+    length = first_size(config, "max_position_embeddings", "n_positions")
+    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope_type = scaling.get("rope_type", scaling.get("type"))
+    if rope_type in ("linear", "dynamic"):  # With these, the config gives the length before scaling.
+        return int(length * scaling.get("factor", 1))
+    return length
+
+
+def _sliding_window(config: JsonObject) -> int | None:
+    if not config.get("use_sliding_window", True):
+        return None
+    return first_size(config, "sliding_window") or None
+
+
+def _weight_bytes_in_manifest(folder: Path) -> int:
+    """For a folder that has no weight files, because its weights stay in the checkpoint."""
+    manifest = read_manifest(folder)
+    if manifest is None:
+        return 0
+    tensors = manifest.get("tensors", {}).values()
+    return sum(math.prod(tensor["shape"]) * _bytes_per_number(tensor["dtype"]) for tensor in tensors)
+
+
+def _bytes_per_number(dtype: str) -> int:
+    """`auto` counts as 16 bits, in which vLLM then serves even float32 weights."""
+    return _FLOAT32_BYTES if dtype in ("float32", "float") else _FLOAT16_BYTES

@@ -1,6 +1,9 @@
 """A small process that outlives an engine's owner, to kill what the owner started and free its shared memory.
 
 An owner that is sent SIGKILL cleans nothing up, and a suspended engine would not notice that it had gone.
+
+The owner creates a `Janitor`, which runs this file as a script. The script's standard input is a pipe that only the
+owner holds open, so the end of that input means that the owner has ended.
 """
 
 import os
@@ -12,13 +15,16 @@ from contextlib import suppress
 
 import psutil
 
-_ENGINE_SEGMENT = re.compile(r"psm_|sem\.mp-|nccl-|torch_|.*cpushm")
-_LOOK_INTERVAL_S = 0.5
+_ENGINE_SEGMENT_NAME = re.compile(r"psm_|sem\.mp-|nccl-|torch_|.*cpushm")
+_INODE_COLUMN = 4  # In /proc/PID/maps.
+_SCAN_INTERVAL_S = 0.5
+_SUSPENSION_CHECK_INTERVAL_S = 1
 _LONGEST_SUSPENSION_S = 5
+_MAX_MESSAGE_BYTES = 32
 
 
 class Janitor:
-    """Guards the calling process. It is told of that process's end by a pipe that only that process holds open."""
+    """Starts a janitor for the calling process. Create it before the engine, and call `settle` once that is up."""
 
     def __init__(self) -> None:
         # -P keeps this folder off the import path, and running the file keeps the package's imports out.
@@ -27,62 +33,96 @@ class Janitor:
         self._process.wait()  # It forks, and the half that stays our child ends at once.
 
     def settle(self, longest_suspension_s: int = _LONGEST_SUSPENSION_S) -> None:
-        """Start-up is over: the janitor takes a last look, and then only waits."""
+        """Tells the janitor that start-up is over. It scans for processes once more, and then only waits.
+
+        From here on it kills the calling process if that stays suspended for `longest_suspension_s`.
+        """
         assert self._process.stdin
         assert self._process.stdout
         self._process.stdin.write(b"%d" % longest_suspension_s)
-        self._process.stdout.read(1)
+        self._process.stdout.read(1)  # The janitor answers when it has scanned.
 
 
-def _segments(process: psutil.Process) -> set[str]:
-    """Matched by inode, because a semaphore is mapped under a name that it had only for a moment."""
-    with suppress(OSError), open(f"/proc/{process.pid}/maps") as maps:
-        inodes = {int(line.split()[4]) for line in maps if "/dev/shm/" in line}
-        return {
-            each.path for each in os.scandir("/dev/shm") if each.inode() in inodes and _ENGINE_SEGMENT.match(each.name)
-        }
-    return set()
+class _Leftovers:
+    """The processes and the shared memory that the owner would leave behind if it ended."""
+
+    def __init__(self, owner: psutil.Process) -> None:
+        self._owner = owner
+        self._processes = {owner}
+        self._segment_paths: set[str] = set()
+
+    def scan(self) -> None:
+        for process in self._running_processes():
+            with suppress(psutil.Error):
+                self._processes.update(process.children(recursive=True))
+        for process in self._running_processes():
+            self._segment_paths |= _shared_memory_paths(process)
+
+    def remove(self) -> None:
+        janitor = psutil.Process()  # It starts as the owner's descendant, so an early scan may have found it.
+        for process in self._processes - {self._owner, janitor}:
+            with suppress(psutil.Error):
+                process.kill()
+        for path in self._segment_paths:
+            with suppress(OSError):
+                os.unlink(path)
+
+    def _running_processes(self) -> list[psutil.Process]:
+        return [process for process in self._processes if process.is_running()]
+
+
+def _shared_memory_paths(process: psutil.Process) -> set[str]:
+    """Finds the engine's files in /dev/shm that this process has mapped.
+
+    They are matched by inode, because a semaphore is mapped under a name that it had only for a moment.
+    """
+    try:
+        with open(f"/proc/{process.pid}/maps") as maps:
+            mapped_inodes = {int(line.split()[_INODE_COLUMN]) for line in maps if "/dev/shm/" in line}
+        mapped_files = [file for file in os.scandir("/dev/shm") if file.inode() in mapped_inodes]
+    except OSError:
+        return set()
+    return {file.path for file in mapped_files if _ENGINE_SEGMENT_NAME.match(file.name)}
+
+
+def _owner_wrote_or_ended(timeout_s: float) -> bool:
+    readable, _, _ = select.select([sys.stdin], [], [], timeout_s)
+    return bool(readable)
 
 
 def _wait_for_end(owner: psutil.Process) -> None:
-    """A suspended owner is ended too: it holds requests, and cannot say so itself."""
-    longest_s = int(os.read(0, 32) or 0)  # The word that start-up is over, unless the owner ended first.
+    """Waits until the owner ends. One that stays suspended is killed: it holds requests, and cannot say so itself."""
+    message = os.read(sys.stdin.fileno(), _MAX_MESSAGE_BYTES)  # Empty if the owner ended during start-up.
+    longest_suspension_s = int(message or 0)
     suspended_s = 0
-    while not select.select([sys.stdin], [], [], 1)[0]:
+    while not _owner_wrote_or_ended(_SUSPENSION_CHECK_INTERVAL_S):
         with suppress(psutil.Error):
-            suspended_s = suspended_s + 1 if owner.status() == psutil.STATUS_STOPPED else 0
-            if suspended_s >= longest_s:
+            is_suspended = owner.status() == psutil.STATUS_STOPPED
+            suspended_s = suspended_s + _SUSPENSION_CHECK_INTERVAL_S if is_suspended else 0
+            if suspended_s >= longest_suspension_s:
                 owner.kill()
 
 
-def _watch(owner: psutil.Process) -> None:
-    family = {owner}
-    segments: set[str] = set()
-
-    def look() -> None:
-        for process in [member for member in family if member.is_running()]:
-            with suppress(psutil.Error):
-                family.update(process.children(recursive=True))
-        segments.update(*(_segments(process) for process in family if process.is_running()))
-
-    while not select.select([sys.stdin], [], [], _LOOK_INTERVAL_S)[0]:
-        look()
-    look()
+def _clean_up_after(owner: psutil.Process) -> None:
+    leftovers = _Leftovers(owner)
+    while not _owner_wrote_or_ended(_SCAN_INTERVAL_S):
+        leftovers.scan()
+    leftovers.scan()
     with suppress(BrokenPipeError):
-        os.write(1, b"\n")
+        os.write(sys.stdout.fileno(), b"\n")  # The answer that `Janitor.settle` waits for.
     _wait_for_end(owner)
-    look()
-    for process in family - {owner, psutil.Process()}:  # At first the janitor is of the family too.
-        with suppress(psutil.Error):
-            process.kill()
-    for path in segments:
-        with suppress(OSError):
-            os.unlink(path)
+    leftovers.scan()
+    leftovers.remove()
+
+
+def _main() -> None:
+    owner = psutil.Process(int(sys.argv[1]))
+    # Ray kills a dead worker's children and process group, so the janitor leaves both.
+    os.setsid()
+    is_child = os.fork() == 0
+    if is_child:
+        _clean_up_after(owner)
 
 
 if __name__ == "__main__":
-    _owner = psutil.Process(int(sys.argv[1]))
-    # Ray kills a dead worker's children and process group, so the janitor leaves both.
-    os.setsid()
-    if not os.fork():
-        _watch(_owner)
+    _main()

@@ -1,4 +1,4 @@
-"""Tell a dead or hung engine from one that is only slow."""
+"""Tells a dead or hung engine from one that is only slow."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -10,20 +10,25 @@ import psutil
 
 _WORKING_STATES = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
 _IDLE_CPU_SHARE = 0.05  # An idle process's background threads stay below this.
+_SUSPENDED_CHECKS_LIMIT = 3  # A profiler suspends a process too, but only for a moment.
 _DIED = "the engine core or a worker died"
 
 
 class Vitals(NamedTuple):
+    """What the operating system says about one of the engine's processes."""
+
     suspended: bool
     working: bool  # On a processor or waiting for the disk at this moment.
     cpu_s: float
     ended: bool = False
 
 
-class Watched(Protocol):
+class WatchedEngine(Protocol):
+    """What the watchdog needs from an engine."""
+
     @property
     def steps(self) -> int:
-        """Grows with every output."""
+        """A count that grows with every output."""
 
     @property
     def dead(self) -> bool: ...
@@ -33,7 +38,7 @@ class Watched(Protocol):
 
 
 def read_vitals(pids: Iterable[int]) -> list[Vitals]:
-    """Of these local processes and their descendants, such as a compiler that one of them waits for."""
+    """Reads the vitals of these local processes, and of their descendants, such as a compiler that one waits for."""
     vitals = []
     for pid in pids:
         if _has_ended(pid):
@@ -41,10 +46,18 @@ def read_vitals(pids: Iterable[int]) -> list[Vitals]:
         with suppress(psutil.Error):
             root = psutil.Process(pid)
             for process in (root, *root.children(recursive=True)):
-                state = process.status()
-                cpu_s = sum(process.cpu_times()[:4])
-                vitals.append(Vitals(state == psutil.STATUS_STOPPED, state in _WORKING_STATES, cpu_s))
+                vitals.append(_vitals_of(process))
     return vitals
+
+
+def _vitals_of(process: psutil.Process) -> Vitals:
+    state = process.status()
+    times = process.cpu_times()
+    return Vitals(
+        suspended=state == psutil.STATUS_STOPPED,
+        working=state in _WORKING_STATES,
+        cpu_s=times.user + times.system + times.children_user + times.children_system,
+    )
 
 
 def _has_ended(pid: int) -> bool:
@@ -54,46 +67,81 @@ def _has_ended(pid: int) -> bool:
         return True
 
 
+@dataclass
+class _PingWait:
+    """What the engine's processes have been doing while a ping goes unanswered.
+
+    Time is counted in checks and not by the clock, so that a stall of this process is not blamed on the engine.
+    """
+
+    waited_s: float = 0.0
+    quiet_s: float = 0.0  # Since a process was last seen at work.
+    suspended_checks: int = 0  # In a row.
+    cpu_s: float = 0.0
+
+    def record(self, processes: list[Vitals], interval_s: float) -> None:
+        cpu_s = sum(process.cpu_s for process in processes)
+        has_computed = cpu_s - self.cpu_s > _IDLE_CPU_SHARE * interval_s
+        is_at_work = has_computed or any(process.working for process in processes)
+        is_suspended = any(process.suspended for process in processes)
+        self.cpu_s = cpu_s
+        self.waited_s += interval_s
+        self.quiet_s = 0 if is_at_work else self.quiet_s + interval_s
+        self.suspended_checks = self.suspended_checks + 1 if is_suspended else 0
+
+
 @dataclass(frozen=True)
 class Watchdog:
-    engine: Watched
+    """Pings an engine whenever it has produced nothing for an interval, and watches its processes until it answers.
+
+    A long prefill delays the answer too, but the processes are at work meanwhile.
+    """
+
+    engine: WatchedEngine
     vitals: Callable[[], Awaitable[list[Vitals]]]
     hang_timeout_s: float  # For a step that keeps a processor busy and never ends.
     quiet_timeout_s: float = 30  # For an engine that computes nothing.
     interval_s: float = 1
 
     async def wait_for_fault(self) -> str:
-        """Returns what went wrong. A long prefill delays the ping, but its processes are at work meanwhile."""
+        """Runs until the engine fails, and returns what went wrong."""
         while True:
-            steps = self.engine.steps
+            steps_before = self.engine.steps
             await asyncio.sleep(self.interval_s)
             if self.engine.dead:
                 return _DIED
-            if self.engine.steps == steps and (fault := await self._ping()):
-                return fault
+            if self.engine.steps == steps_before:
+                fault = await self._ping()
+                if fault:
+                    return fault
 
     async def _ping(self) -> str | None:
+        """Returns None once the engine has answered, or else what is wrong with it."""
         ping = asyncio.ensure_future(self.engine.ping())
-        # Time is counted in looks, so that a stall of this process is not held against the engine.
-        waited = quiet = 0.0
-        suspensions, cpu_s = 0, 0.0
+        wait = _PingWait()
         try:
-            while not (await asyncio.wait([ping], timeout=self.interval_s))[0]:
-                vitals = await self.vitals()
+            while True:
+                answered, _ = await asyncio.wait([ping], timeout=self.interval_s)
+                if answered:
+                    return f"the engine failed its health check ({ping.exception()})" if ping.exception() else None
+                processes = await self.vitals()
                 # An engine core that waits for a worker on another node never learns that it has died.
-                if self.engine.dead or any(each.ended for each in vitals):
+                if self.engine.dead or any(process.ended for process in processes):
                     return _DIED
-                before, cpu_s = cpu_s, sum(each.cpu_s for each in vitals)
-                at_work = any(each.working for each in vitals) or cpu_s - before > _IDLE_CPU_SHARE * self.interval_s
-                suspensions = suspensions + 1 if any(each.suspended for each in vitals) else 0
-                waited += self.interval_s
-                quiet = 0 if at_work else quiet + self.interval_s
-                if suspensions >= 3:  # A profiler suspends a process too, but only for a moment.
-                    return "the engine core or a worker is suspended"
-                if quiet >= self.quiet_timeout_s:
-                    return f"the engine neither answered nor computed for {quiet:.0f} s"
-                if waited >= self.hang_timeout_s:
-                    return f"one step of the engine took over hang_timeout_s ({self.hang_timeout_s:.0f} s)"
-            return f"the engine failed its health check ({ping.exception()})" if ping.exception() else None
+                wait.record(processes, self.interval_s)
+                if fault := self._diagnose(wait):
+                    return fault
         finally:
             ping.cancel()
+
+    def _diagnose(self, wait: _PingWait) -> str | None:
+        if wait.suspended_checks >= _SUSPENDED_CHECKS_LIMIT:
+            return "the engine core or a worker is suspended"
+        if wait.quiet_s >= self.quiet_timeout_s:
+            return f"the engine neither answered nor computed for {wait.quiet_s:.0f} s"
+        if wait.waited_s >= self.hang_timeout_s:
+            return f"one step of the engine took over hang_timeout_s ({self.hang_timeout_s:.0f} s)"
+        return None
+
+
+Watched = WatchedEngine  # TEMP

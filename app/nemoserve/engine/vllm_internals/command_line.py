@@ -1,8 +1,9 @@
-"""Read engine options as `vllm serve` reads its command line. Only its parser knows which options there are."""
+"""Reads engine options as `vllm serve` reads its command line. Only its parser knows which options there are."""
 
 import json
-from argparse import Namespace
-from typing import Any, NoReturn
+from argparse import Action, Namespace
+from collections.abc import Mapping
+from typing import NoReturn
 
 from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.exceptions import VLLMValidationError
@@ -13,32 +14,24 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from nemoserve.errors import ConfigError, did_you_mean
 
 
-class _Parser(FlexibleArgumentParser):
+class _RaisingParser(FlexibleArgumentParser):
+    """Raises a ConfigError where argparse would print its usage and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"args.engine: {message}.")
 
 
-def make_parser() -> Any:
-    """It raises where vLLM finds no device, as a CUDA build does with no GPU."""
-    return make_arg_parser(_Parser())
+def make_parser() -> FlexibleArgumentParser:
+    """Returns the parser of `vllm serve`. This raises where vLLM finds no device, as a CUDA build does with no GPU."""
+    return make_arg_parser(_RaisingParser())
 
 
-def parse_options(options: dict[str, Any]) -> Namespace:
-    """Through vLLM's own command line, so that each option is read and checked exactly as it is there."""
+def parse_options(options: Mapping[str, object]) -> Namespace:
+    """Spells the options as a command line and parses that, so that each is read and checked exactly as vLLM does."""
     parser = make_parser()
-    actions = parser._option_string_actions
     words: list[str] = []
     for key, value in options.items():
-        flag = f"--{key.replace('_', '-')}"
-        if flag not in actions:
-            known = [name[2:].replace("-", "_") for name in actions if name.startswith("--")]
-            raise ConfigError(f"args.engine.{key}: `vllm serve` has no such option.{did_you_mean(key, known)}")
-        if isinstance(value, bool) and actions[flag].nargs == 0:
-            words += [flag] if value else [negated for negated in [f"--no-{flag[2:]}"] if negated in actions]
-        elif isinstance(value, list) and actions[flag].nargs in ("+", "*"):
-            words += [flag, *map(_word, value)]
-        else:
-            words += [f"{flag}={_word(value)}"]
+        words += _option_as_words(key, value, parser._option_string_actions)
     args: Namespace = parser.parse_args(words)
     try:
         validate_parsed_serve_args(args)
@@ -48,7 +41,10 @@ def parse_options(options: dict[str, Any]) -> Namespace:
 
 
 def require_known_parsers(args: Namespace) -> None:
-    """vLLM looks these names up only after it has loaded the model. A plugin may add any name."""
+    """Refuses an unknown tool or reasoning parser, which vLLM would notice only after it has loaded the model.
+
+    A plugin may add any name, so nothing is refused where one is given.
+    """
     if args.enable_auto_tool_choice and not args.tool_parser_plugin:
         _require_one_of("tool_call_parser", args.tool_call_parser, ToolParserManager.list_registered())
     if args.reasoning_parser and not args.reasoning_parser_plugin:
@@ -61,5 +57,22 @@ def _require_one_of(key: str, name: str, known: list[str]) -> None:
         raise ConfigError(f"args.engine.{key}: vLLM has no parser {name!r}.{hint}")
 
 
-def _word(value: Any) -> str:
+def _option_as_words(key: str, value: object, actions_by_flag: Mapping[str, Action]) -> list[str]:
+    name = key.replace("_", "-")
+    flag = f"--{name}"
+    if flag not in actions_by_flag:
+        known_keys = [known.removeprefix("--").replace("-", "_") for known in actions_by_flag if known.startswith("--")]
+        raise ConfigError(f"args.engine.{key}: `vllm serve` has no such option.{did_you_mean(key, known_keys)}")
+    action = actions_by_flag[flag]
+    if isinstance(value, bool) and action.nargs == 0:
+        if value:
+            return [flag]
+        negated_flag = f"--no-{name}"
+        return [negated_flag] if negated_flag in actions_by_flag else []
+    if isinstance(value, list) and action.nargs in ("+", "*"):
+        return [flag, *map(_value_as_word, value)]
+    return [f"{flag}={_value_as_word(value)}"]
+
+
+def _value_as_word(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)  # YAML reads 2025-01-01 as a date.

@@ -1,15 +1,22 @@
-"""Our plugin, which vLLM runs in each of its processes, and the load format of `weight_storage: memory`."""
+"""nemoserve's vLLM plugin, which vLLM runs in each of its processes.
+
+It adds the load format for `weight_storage: memory`, which converts the weights from the checkpoint as they load.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from nemoserve.engine.vllm_internals.kv_zeroing import zero_kv_blocks_where_asked
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
 
 LOAD_FORMAT = "nemoserve"
 
 
 def register() -> None:
+    """The plugin's entry point, which `pyproject.toml` names."""
     zero_kv_blocks_where_asked()
     _register_load_format()
 
@@ -22,16 +29,19 @@ def _register_load_format() -> None:
 
     @register_model_loader(LOAD_FORMAT)
     class CheckpointLoader(DefaultModelLoader):
-        """All else is the default loader's, including its check that every parameter was filled."""
+        """Changes only where the weights come from. vLLM still checks that every parameter was filled."""
 
-        def download_model(self, model_config: Any) -> None:
+        def download_model(self, model_config: "ModelConfig") -> None:
             pass
 
-        def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
+        def get_all_weights(
+            self, model_config: "ModelConfig", model: torch.nn.Module
+        ) -> Iterator[tuple[str, torch.Tensor]]:
             from nemoserve.conversion.in_memory import read_tensors
 
-            def on_this_stage(name: str) -> bool:
+            def is_on_this_stage(name: str) -> bool:
                 return ".layers." not in name or not is_pp_missing_parameter(name, model)
 
-            for target, data in read_tensors(Path(model_config.model), on_this_stage):
-                yield target.name, torch.frombuffer(data, dtype=getattr(torch, target.dtype)).view(target.shape)
+            for target, data in read_tensors(Path(model_config.model), is_on_this_stage):
+                dtype = getattr(torch, target.dtype)
+                yield target.name, torch.frombuffer(data, dtype=dtype).view(target.shape)

@@ -1,35 +1,54 @@
-"""Make one event of several tokens while an engine is busy.
+"""Merges several tokens of a stream into one event while the engine is busy.
 
-An event costs more than a small model's token, and those of one frame reach the client together anyway. vLLM's own
-`stream_interval` counts tokens, so it would make a slow engine's streams stutter.
+An event costs more than a small model's token, and the events of one frame reach the client together anyway. vLLM's
+own `stream_interval` counts tokens and not time, so it would make a slow engine's streams stutter.
 """
 
 import time
-from typing import Any
+
+from torch import Tensor
+from vllm.outputs import RequestOutput
+from vllm.v1.engine import FinishReason
+from vllm.v1.engine.output_processor import OutputProcessor
 
 from nemoserve.engine.requests.asgi_call import Generation, join_interval_s
 
 _BUSY_REQUESTS = 8
 
 
-def merge_when_busy(output_processor: Any, request_id: str, generation: Generation) -> None:
-    """For plain text, which no parser reads token by token."""
-    if (state := output_processor.request_states.get(request_id)) is None:
+def merge_when_busy(output_processor: OutputProcessor, request_id: str, generation: Generation) -> None:
+    """Wraps the method that makes this request's outputs. Use it only for text that no parser reads token by token."""
+    state = output_processor.request_states.get(request_id)
+    if state is None:
         return
-    make_output, held, due, last = state.make_request_output, list[int](), 0.0, 0.0
+    make_output = state.make_request_output
+    pending_ids: list[int] = []
+    output_due_at = 0.0
+    last_step_at = 0.0
 
-    def hold_or_make(
-        new_token_ids: list[int], pooling_output: Any, finish_reason: Any, *more: Any, **named: Any
-    ) -> Any:
-        nonlocal held, due, last
-        held += new_token_ids
+    def make_merged_output(
+        new_token_ids: list[int],
+        pooling_output: Tensor | None,
+        finish_reason: FinishReason | None,
+        *args: object,
+        **kwargs: object,
+    ) -> RequestOutput | None:
+        nonlocal pending_ids, output_due_at, last_step_at
+        pending_ids += new_token_ids
         now = time.monotonic()
-        next_is_late, last = now + (now - last) >= due, now
-        if finish_reason is not None:
-            del state.make_request_output  # The cycle would keep the state until the next full collection.
-        elif generation.has_text and not next_is_late and len(output_processor.request_states) >= _BUSY_REQUESTS:
-            return None
-        token_ids, held, due = held, [], now + join_interval_s()
-        return make_output(token_ids, pooling_output, finish_reason, *more, **named)
+        next_step_at = now + (now - last_step_at)  # If it takes as long as this one did.
+        last_step_at = now
 
-    state.make_request_output = hold_or_make
+        if finish_reason is not None:
+            del state.make_request_output  # The cycle would keep the state until the next full garbage collection.
+        else:
+            can_wait = generation.has_text and next_step_at < output_due_at  # The first text never waits.
+            if can_wait and len(output_processor.request_states) >= _BUSY_REQUESTS:
+                return None
+
+        token_ids = pending_ids
+        pending_ids = []
+        output_due_at = now + join_interval_s()
+        return make_output(token_ids, pooling_output, finish_reason, *args, **kwargs)
+
+    state.make_request_output = make_merged_output

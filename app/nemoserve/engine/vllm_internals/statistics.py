@@ -1,46 +1,57 @@
-"""What vLLM reports after each step: kept for `stats`, and passed on to Ray's metrics."""
+"""Receives what vLLM reports after each step: to keep it for `stats`, and to pass it on to Ray's metrics."""
 
 import asyncio
 import random
 from collections import Counter
-from typing import Any
 
 from vllm.v1.metrics.loggers import StatLoggerBase
-from vllm.v1.metrics.ray_wrappers import RayCounterWrapper, RayGaugeWrapper, RayPrometheusStatLogger
+from vllm.v1.metrics.ray_wrappers import (
+    RayCounterWrapper,
+    RayGaugeWrapper,
+    RayHistogramWrapper,
+    RayPrometheusStatLogger,
+)
+from vllm.v1.metrics.stats import SchedulerStats
 
 from nemoserve.protocol.calls import EngineStats
 
-_FLUSH_S = 1
+_FLUSH_INTERVAL_S = 1
 _SAMPLED_SHARE = 1 / 32
-_levels: dict[RayGaugeWrapper, float] = {}
-_increases: Counter[RayCounterWrapper] = Counter()
+
+# What has been recorded since the last flush.
+_pending_gauge_values: dict[RayGaugeWrapper, float] = {}
+_pending_counter_increases: Counter[RayCounterWrapper] = Counter()
 
 
 class LastStep(StatLoggerBase):
+    """Remembers the scheduler's statistics from the engine's latest step."""
+
     def __init__(self) -> None:
         self.stats = EngineStats()
 
-    def record(self, scheduler_stats: Any, *_: Any, **__: Any) -> None:
-        if step := scheduler_stats:
-            self.stats = EngineStats(step.num_running_reqs, step.num_waiting_reqs, step.kv_cache_usage)
+    def record(self, scheduler_stats: SchedulerStats | None, *_: object, **__: object) -> None:
+        if scheduler_stats:
+            self.stats = EngineStats(
+                scheduler_stats.num_running_reqs, scheduler_stats.num_waiting_reqs, scheduler_stats.kv_cache_usage
+            )
 
     def log_engine_initialized(self) -> None:
         pass
 
 
-class _HeldGauge(RayGaugeWrapper):
+class _BufferedGauge(RayGaugeWrapper):
     def set(self, value: float) -> None:
-        _levels[self] = value
+        _pending_gauge_values[self] = value
 
 
-class _HeldCounter(RayCounterWrapper):
-    def inc(self, value: Any = 1) -> None:
+class _BufferedCounter(RayCounterWrapper):
+    def inc(self, value: int = 1) -> None:
         if value:
-            _increases[self] += value
+            _pending_counter_increases[self] += value
 
 
-class _Sampled:
-    def __init__(self, histogram: Any) -> None:
+class _SampledHistogram:
+    def __init__(self, histogram: RayHistogramWrapper) -> None:
         self._histogram = histogram
 
     def observe(self, value: float) -> None:
@@ -49,27 +60,33 @@ class _Sampled:
 
 
 class RayMetrics(RayPrometheusStatLogger):
-    """vLLM records a dozen values a step and one a token, and Ray takes many times as long over each as Prometheus."""
+    """vLLM's metrics for Ray, made cheap: gauges and counters are buffered, and the busiest histograms are sampled.
 
-    _gauge_cls, _counter_cls = _HeldGauge, _HeldCounter
+    vLLM records a dozen values a step and one a token, and Ray takes many times as long over each as Prometheus does.
+    """
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._timer: asyncio.TimerHandle | None = None
+    _gauge_cls = _BufferedGauge
+    _counter_cls = _BufferedCounter
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **kwargs)
+        self._flush_timer: asyncio.TimerHandle | None = None
         # Its labels list the adapters in a batch, so clients could make series without end.
         self.gauge_lora_info = None
-        for by_engine in (self.histogram_inter_token_latency, self.histogram_iteration_tokens):
-            by_engine.update({engine: _Sampled(histogram) for engine, histogram in by_engine.items()})
+        for histograms in (self.histogram_inter_token_latency, self.histogram_iteration_tokens):
+            for engine_index in histograms:
+                histograms[engine_index] = _SampledHistogram(histograms[engine_index])
 
-    def record(self, *arguments: Any, **options: Any) -> None:
-        super().record(*arguments, **options)
-        self._timer = self._timer or asyncio.get_running_loop().call_later(_FLUSH_S, self._flush)
+    def record(self, *args: object, **kwargs: object) -> None:
+        super().record(*args, **kwargs)
+        if self._flush_timer is None:
+            self._flush_timer = asyncio.get_running_loop().call_later(_FLUSH_INTERVAL_S, self._flush)
 
     def _flush(self) -> None:
-        self._timer = None
-        for gauge, value in _levels.items():
+        self._flush_timer = None
+        for gauge, value in _pending_gauge_values.items():
             RayGaugeWrapper.set(gauge, value)
-        for counter, value in _increases.items():
-            RayCounterWrapper.inc(counter, value)
-        _levels.clear()
-        _increases.clear()
+        for counter, increase in _pending_counter_increases.items():
+            RayCounterWrapper.inc(counter, increase)
+        _pending_gauge_values.clear()
+        _pending_counter_increases.clear()

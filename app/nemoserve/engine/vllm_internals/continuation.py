@@ -1,0 +1,101 @@
+"""Continues an answer from the tokens that it has so far, and makes the result look like one uninterrupted answer.
+
+The tokens so far go into the prompt of a new engine request. vLLM's own detokenizer is replayed over them, which
+restores text that was held back for a stop string or in the middle of a character.
+"""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from types import SimpleNamespace
+from typing import NamedTuple
+
+from vllm import SamplingParams
+from vllm.inputs.engine import TokensInput
+from vllm.logprobs import LogprobsOnePosition
+from vllm.outputs import RequestOutput
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+
+Outputs = AsyncGenerator[RequestOutput, None]
+
+
+class GenerateRequest(NamedTuple):
+    """The arguments with which an HTTP handler called `AsyncLLM.generate`."""
+
+    prompt: TokensInput
+    params: SamplingParams
+    request_id: str
+    other_arguments: dict[str, object]
+
+
+def generate_after(engine: AsyncLLM, request: GenerateRequest, answer_ids: list[int], **overrides: object) -> Outputs:
+    """Generates the tokens that follow `answer_ids`. `overrides` replace fields of the sampling parameters.
+
+    Text and stop strings are left to `as_one_answer`.
+    """
+    params = request.params.clone()
+    params.max_tokens = request.params.max_tokens - len(answer_ids)
+    params.min_tokens = max(0, request.params.min_tokens - len(answer_ids))
+    params.stop = []
+    params.detokenize = request.params.logprobs is not None or request.params.prompt_logprobs is not None
+    for name, value in overrides.items():
+        setattr(params, name, value)
+
+    prompt = {key: value for key, value in request.prompt.items() if key != "prompt"}  # That text lacks the answer.
+    prompt["prompt_token_ids"] = request.prompt["prompt_token_ids"] + answer_ids
+    # This is vLLM's own method. The engine's override has already seen the request.
+    outputs: Outputs = AsyncLLM.generate(engine, prompt, params, request.request_id, **request.other_arguments)
+    return outputs
+
+
+async def as_one_answer(engine: AsyncLLM, request: GenerateRequest, outputs: Outputs, sent_ids: list[int]) -> Outputs:
+    """Rewrites the outputs of `generate_after` into those that the original request would have had.
+
+    `sent_ids` are the tokens whose text the client already has. The first output repeats their ids, so that the handler
+    counts them, but not their text.
+    """
+    params = request.params
+    prompt_ids = request.prompt["prompt_token_ids"]
+    is_streamed = params.output_kind == RequestOutputKind.DELTA
+    detokenizer = _replayed_detokenizer(engine, request, sent_ids)
+    yielded_count = 0
+    logprobs: list[LogprobsOnePosition] = []
+    prompt_logprobs = None
+    async with aclosing(outputs):
+        async for output in outputs:
+            (completion,) = output.outputs
+            stop_string = detokenizer.update(list(completion.token_ids), completion.finish_reason == "stop")
+            if stop_string:
+                completion.finish_reason = "stop"
+                completion.stop_reason = stop_string
+                output.finished = True
+            logprobs += completion.logprobs or ()
+            prompt_logprobs = prompt_logprobs or output.prompt_logprobs
+            if not (is_streamed or output.finished):
+                continue
+
+            completion.text = detokenizer.get_next_output_text(output.finished, delta=is_streamed)
+            completion.token_ids = detokenizer.output_token_ids[yielded_count:]
+            completion.logprobs = None if params.logprobs is None else logprobs[yielded_count:]
+            yielded_count += len(completion.token_ids)
+            output.prompt_token_ids = prompt_ids
+            output.prompt_logprobs = prompt_logprobs
+            output.num_cached_tokens = min(output.num_cached_tokens or 0, len(prompt_ids))
+            yield output
+            if output.finished:
+                return
+
+
+def _replayed_detokenizer(engine: AsyncLLM, request: GenerateRequest, sent_ids: list[int]) -> IncrementalDetokenizer:
+    """Returns a detokenizer in the state that it would have after streaming `sent_ids`."""
+    engine_core_request = SimpleNamespace(  # Just the fields that the detokenizer reads.
+        request_id=request.request_id,
+        sampling_params=request.params,
+        prompt_token_ids=request.prompt["prompt_token_ids"],
+        prompt_embeds=None,
+    )
+    detokenizer = IncrementalDetokenizer.from_new_request(engine.tokenizer, engine_core_request)
+    detokenizer.update(sent_ids, stop_terminated=False)
+    detokenizer.get_next_output_text(finished=False, delta=True)  # The client has had this text.
+    return detokenizer
