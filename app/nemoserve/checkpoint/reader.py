@@ -1,37 +1,50 @@
-"""A located checkpoint, opened: its files, its training config and its weights."""
+"""Open a checkpoint that has been located, to get at its files, its training config and its weights."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from nemoserve.checkpoint.source import CONFIG_FILES, CheckpointSource, choose
+from nemoserve.checkpoint.file_layouts import CONFIG_FILES, PEFT_CONFIG_FILE, SINGLE_WEIGHTS_FILE
+from nemoserve.checkpoint.source import CheckpointSource, locate_in_tree
 from nemoserve.checkpoint.training_config import MAX_CONFIG_BYTES
 from nemoserve.checkpoint.weights.inventory import Inventory, reason_to_drop
 from nemoserve.checkpoint.weights.per_rank import RankLayout, rank_files, read_per_rank
-from nemoserve.checkpoint.weights.torch_dist import read_torch_dist
-from nemoserve.checkpoint.weights.zarr import read_zarr
+from nemoserve.checkpoint.weights.torch_dist import is_torch_dist, read_torch_dist
+from nemoserve.checkpoint.weights.zarr import is_zarr, read_zarr
 from nemoserve.errors import CheckpointError, ConfigError, UnsupportedError
 from nemoserve.storage.archives import is_archive, open_archive
 from nemoserve.storage.blobs import Blob, Tree, subtree
 
 _MAX_NESTED_ARCHIVES = 3
-_WEIGHT_BYTES = re.compile(r"\.distcp$|/\d+(\.\d+)*$")
+_WEIGHTS_FOLDERS = ("model_weights", "weights", "")  # In NeMo 1, NeMo 2 and Megatron-Bridge.
+_TENSOR_DATA_FILE = re.compile(r"\.distcp$|/\d+(\.\d+)*$")  # A shard of torch_dist, or a chunk of zarr such as `0.1`.
+_MEGATRON_ITERATION_FOLDER = re.compile(r"(^|/)(iter_\d+|release)$")
+
+
+class ConfigFile(NamedTuple):
+    """A training config that has been read, but not parsed."""
+
+    text: str
+    name: str
 
 
 @dataclass(frozen=True)
 class OpenCheckpoint:
+    """The files of one checkpoint, with any archives around them opened."""
+
     name: str
     files: Tree
-    beside: Tree
+    beside: Tree  # Files that lie next to it, among which its tokenizer may be.
 
-    def training_config(self) -> tuple[str, str]:
-        """Its text, and the name of its file."""
+    def training_config(self) -> ConfigFile:
+        """Read the training config. If there is none, the error says what the checkpoint seems to be."""
         for path in CONFIG_FILES:
-            if path in self.files:
-                return config_text(self.files[path]), self.files[path].name
-        if "adapter_config.json" in self.files:
+            if file := self.files.get(path):
+                return ConfigFile(config_text(file), file.name)
+        if PEFT_CONFIG_FILE in self.files:
             raise adapter_error(self.name)
-        if re.search(r"(^|/)(iter_\d+|release)$", self.name) or any("model_optim_rng" in path for path in self.files):
+        if self._looks_like_megatron_lm():
             raise UnsupportedError(
                 f"{self.name} has no run_config.yaml, so it is a plain Megatron-LM checkpoint, which is not "
                 "supported. Import it with Megatron-Bridge first."
@@ -42,11 +55,12 @@ class OpenCheckpoint:
         )
 
     def weights(self, layout: RankLayout) -> Inventory:
-        for path in ("model_weights", "weights", ""):
+        """List the tensors, in whichever format they are stored. Only per-rank files need the `layout`."""
+        for path in _WEIGHTS_FOLDERS:
             folder = subtree(self.files, path)
-            if ".metadata" in folder:
+            if is_torch_dist(folder):
                 return read_torch_dist(folder)
-            if any(name.count("/") == 1 and name.endswith("/.zarray") for name in folder):
+            if is_zarr(folder):
                 return read_zarr(folder)
         if files := rank_files(self.files):
             return read_per_rank(files, layout)
@@ -55,31 +69,45 @@ class OpenCheckpoint:
             "checkpoint again, hidden files included."
         )
 
-
-def adapter_error(name: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{name} is an adapter, not a whole model. Name its base by `--base`, or list it under the base's `adapters`."
-    )
-
-
-def config_text(blob: Blob) -> str:
-    return blob.text(MAX_CONFIG_BYTES)
+    def _looks_like_megatron_lm(self) -> bool:
+        if _MEGATRON_ITERATION_FOLDER.search(self.name):
+            return True
+        return any("model_optim_rng" in path for path in self.files)
 
 
 def open_checkpoint(
-    located: CheckpointSource, scratch: Path | None = None, *, for_listing: bool = False
+    source: CheckpointSource, scratch: Path | None = None, *, for_listing: bool = False
 ) -> OpenCheckpoint:
-    """`for_listing` promises that no weight will be read, so that those in a gzipped archive need not be kept."""
+    """Open the archives that a checkpoint is packed in, if any. A gzipped one is inflated into the folder `scratch`.
 
-    def needed(path: str) -> bool:
-        return not (_WEIGHT_BYTES.search(path) and (for_listing or any(map(reason_to_drop, path.split("/")))))
+    `for_listing` promises that no weight will be read, so that those in a gzipped archive need not be kept.
+    """
 
-    beside = located.beside
+    def will_be_read(path: str) -> bool:
+        if not _TENSOR_DATA_FILE.search(path):
+            return True
+        is_training_state = any(reason_to_drop(part) for part in path.split("/"))
+        return not for_listing and not is_training_state
+
+    beside = source.beside
     for _ in range(_MAX_NESTED_ARCHIVES):
-        if not isinstance(located.content, Blob):
-            return OpenCheckpoint(located.name, located.content, beside)
-        if located.name.lower().endswith(".ckpt") and not is_archive(located.content):
-            return OpenCheckpoint(located.name, {"model_weights.ckpt": located.content}, beside)
-        located = choose(located.name, open_archive(located.content, scratch, needed))
-        beside = beside | located.beside
-    raise CheckpointError(f"{located.name} is an archive within archives. Unpack it first.")
+        if not isinstance(source.content, Blob):
+            return OpenCheckpoint(source.name, source.content, beside)
+        if source.name.lower().endswith(".ckpt") and not is_archive(source.content):
+            return OpenCheckpoint(source.name, {SINGLE_WEIGHTS_FILE: source.content}, beside)
+        members = open_archive(source.content, scratch, will_be_read)
+        source = locate_in_tree(source.name, members)
+        beside = beside | source.beside
+    raise CheckpointError(f"{source.name} is an archive within archives. Unpack it first.")
+
+
+def config_text(blob: Blob) -> str:
+    """Read the file of a training config, which must be small and in UTF-8."""
+    return blob.text(MAX_CONFIG_BYTES)
+
+
+def adapter_error(name: str) -> UnsupportedError:
+    """The error for an adapter that was given where a whole model is needed."""
+    return UnsupportedError(
+        f"{name} is an adapter, not a whole model. Name its base by `--base`, or list it under the base's `adapters`."
+    )

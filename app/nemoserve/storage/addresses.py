@@ -1,24 +1,29 @@
-"""Tell a mistyped address of a store from a local path."""
+"""Tell a mistyped address of a store, such as `s3:/bucket/x`, from a local path."""
 
 import os
 import re
 
 from nemoserve.errors import ConfigError
 
-_SCHEME = r"s3a?|gs|gcs|az|abfss?|hf|https?"
-_MEANT_AS_ADDRESS = re.compile(rf"\s*({_SCHEME})(?::[/\\]*|;?//+)(.*)", re.IGNORECASE | re.DOTALL)
+_SCHEMES = r"s3a?|gs|gcs|az|abfss?|hf|https?"
+# A known scheme, followed by `://` or by one of the usual ways to get that wrong.
+_LOOKS_LIKE_ADDRESS = re.compile(rf"\s*(?P<scheme>{_SCHEMES})(?::[/\\]*|;?//+)(?P<rest>.*)", re.IGNORECASE | re.DOTALL)
 
 
 def is_address(location: str) -> bool:
-    """Whether it is meant as one, be it well formed or not."""
-    return "://" in location or (bool(_MEANT_AS_ADDRESS.fullmatch(location)) and not os.path.exists(location))
+    """Whether the user meant an address, well formed or not. A local file with such a name is a local file."""
+    if "://" in location:
+        return True
+    return _LOOKS_LIKE_ADDRESS.fullmatch(location) is not None and not os.path.exists(location)
 
 
 def require_well_formed(location: str) -> None:
-    if not (match := _MEANT_AS_ADDRESS.fullmatch(location)) or not is_address(location):
+    """Refuse a mistyped address, and show the right spelling. A local path always passes."""
+    match = _LOOKS_LIKE_ADDRESS.fullmatch(location)
+    if match is None or not is_address(location):
         return
-    right = f"{match[1].lower()}://{match[2] or 'BUCKET/PATH'}"
-    if location != right:
+    well_formed = f"{match['scheme'].lower()}://{match['rest'] or 'BUCKET/PATH'}"
+    if location != well_formed:
         raise ConfigError(
-            f"The address {location} is malformed. Write {right}, and in Python pass it as text, not as a Path."
+            f"The address {location} is malformed. Write {well_formed}, and in Python pass it as text, not as a Path."
         )

@@ -1,4 +1,4 @@
-"""Report what an untrusted file makes its reader trip over."""
+"""Turn the errors that a malformed file causes in its parser into one message that names the file."""
 
 import pickle
 from collections.abc import Iterator
@@ -9,7 +9,10 @@ from nemoserve.errors import CheckpointError
 
 @contextmanager
 def reporting_damage(source: str) -> Iterator[None]:
-    """Untrusted structures are walked as if they were sound; whatever that trips over is damage."""
+    """Report a missing key, a wrong type or the like inside the block as damage to the file named `source`.
+
+    This lets a parser walk an untrusted structure as if it were sound, without a check at every step.
+    """
     try:
         yield
     except (

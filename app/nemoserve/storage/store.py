@@ -1,4 +1,4 @@
-"""What the local disk and the object stores have in common."""
+"""The interface that the local disk and the object stores share."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -10,36 +10,44 @@ from nemoserve.storage.blobs import Blob, Tree
 
 @dataclass(frozen=True)
 class Listing:
-    """What lies directly in a folder, by name."""
+    """The files and folders that lie directly in one folder, by name."""
 
     files: Tree = field(default_factory=dict)
     folders: list[str] = field(default_factory=list)
-    faults: dict[str, NemoserveError] = field(default_factory=dict)  # Names that could not be looked at.
+    faults: dict[str, NemoserveError] = field(default_factory=dict)  # The error for each name that could not be read.
 
 
 class Store(ABC):
-    """None and empty mean that nothing is there. Any failure to find out is an error."""
+    """A place that holds files.
+
+    A result that is None or empty always means that nothing is there. A failure to find out is raised as an error.
+    """
 
     @abstractmethod
-    def file(self, path: str) -> Blob | None: ...
+    def file(self, path: str) -> Blob | None:
+        """The file at `path`, or None if there is a folder or nothing."""
 
     @abstractmethod
-    def listing(self, path: str) -> Listing: ...
+    def listing(self, path: str) -> Listing:
+        """What lies directly in the folder at `path`."""
 
     @abstractmethod
-    def move_in(self, file: Path, path: str) -> None: ...
+    def move_in(self, file: Path, path: str) -> None:
+        """Move a local file into the store."""
 
     @abstractmethod
-    def remove(self, path: str) -> None: ...
+    def remove(self, path: str) -> None:
+        """Delete a file, or a folder with all that it holds."""
 
     @abstractmethod
     def missing(self, path: str) -> ConfigError:
-        """The error for a path at which nothing was found."""
+        """The error to show the user for a path at which nothing was found."""
 
     def tree(self, path: str, depth: int) -> Tree:
+        """All files under `path`, down to `depth` levels. A depth of 1 leaves out every subfolder."""
         listing = self.listing(path)
-        for fault in listing.faults.values():
-            raise fault
+        if listing.faults:
+            raise next(iter(listing.faults.values()))
         tree = dict(listing.files)
         if depth > 1:
             for folder in listing.folders:

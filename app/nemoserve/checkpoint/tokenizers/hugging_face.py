@@ -1,30 +1,34 @@
-"""Hugging Face tokenizer folders, in the fast form (`tokenizer.json`) or either of the common slow ones."""
+"""Read a Hugging Face tokenizer folder.
+
+It may have the "fast" form, which is a `tokenizer.json`, or either of the common "slow" forms: a SentencePiece
+`tokenizer.model`, or a `vocab.json` with a `merges.txt`.
+"""
 
 from nemoserve.checkpoint.tokenizers.byte_level import read_gpt2
-from nemoserve.checkpoint.tokenizers.pipeline import Json, Tokenizer
+from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
 from nemoserve.checkpoint.tokenizers.sentence_piece import read_sentencepiece
 from nemoserve.errors import UnsupportedError
+from nemoserve.json_types import JsonObject
 from nemoserve.storage.blobs import Tree
 
 _ROLES = ("unk_token", "bos_token", "eos_token", "pad_token")
-_SLOW_CLASSES = ("", "LlamaTokenizer", "GemmaTokenizer", "GPT2Tokenizer", "Qwen2Tokenizer")
+_SUPPORTED_SLOW_CLASSES = ("", "LlamaTokenizer", "GemmaTokenizer", "GPT2Tokenizer", "Qwen2Tokenizer")  # "" is none.
 
 
 def has_tokenizer(folder: Tree) -> bool:
-    return "tokenizer.json" in folder or "tokenizer.model" in folder or {"vocab.json", "merges.txt"} <= folder.keys()
+    """Whether the folder holds a tokenizer in any of the three forms."""
+    if "tokenizer.json" in folder or "tokenizer.model" in folder:
+        return True
+    return "vocab.json" in folder and "merges.txt" in folder
 
 
 def read_hugging_face(folder: Tree) -> Tokenizer:
-    def document(name: str) -> Json:
-        return dict(folder[name].json()) if name in folder else {}
-
-    config = document("special_tokens_map.json") | {
-        k: v for k, v in document("tokenizer_config.json").items() if v is not None
-    }
-    tokenizer = _fast(document("tokenizer.json")) if "tokenizer.json" in folder else _slow(folder, config)
+    """Read the tokenizer, with the added tokens, chat template and generation config that the folder has for it."""
+    config = _read_config(folder)
+    tokenizer = _read_fast(folder) if "tokenizer.json" in folder else _read_slow(folder, config)
     for token_id, token in config.get("added_tokens_decoder", {}).items():
         tokenizer.add_token(token_id=int(token_id), **token)
-    for content, token_id in document("added_tokens.json").items():
+    for content, token_id in _json_or_empty(folder, "added_tokens.json").items():
         tokenizer.add_token(content, token_id)
     for role in _ROLES:
         if token := config.get(role):
@@ -32,31 +36,53 @@ def read_hugging_face(folder: Tree) -> Tokenizer:
     if config.get("add_bos_token") is not None and not tokenizer.adds_bos:
         tokenizer.adds_bos = bool(config["add_bos_token"])
     tokenizer.chat_template = read_chat_template(folder)
-    tokenizer.generation_config = document("generation_config.json")
+    tokenizer.generation_config = _json_or_empty(folder, "generation_config.json")
     return tokenizer
 
 
-def _fast(document: Json) -> Tokenizer:
-    vocabulary = document["model"]["vocab"]
-    ids = (
-        dict(vocabulary)
-        if isinstance(vocabulary, dict)
-        else {piece: index for index, (piece, _) in enumerate(vocabulary)}
-    )
-    tokenizer = Tokenizer("Hugging Face", ids, lambda: document, adds_bos=False)
-    for token in document.get("added_tokens", []):
+def read_chat_template(folder: Tree) -> str | None:
+    """The folder's default chat template, which is in a file of its own or else in `tokenizer_config.json`."""
+    if "chat_template.jinja" in folder:
+        return folder["chat_template.jinja"].text()
+    if "tokenizer_config.json" not in folder:
+        return None
+    template = folder["tokenizer_config.json"].json().get("chat_template")
+    if isinstance(template, list):  # Several templates, each with a name.
+        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return template if isinstance(template, str) else None
+
+
+def _read_config(folder: Tree) -> JsonObject:
+    """Merge the two files of settings. `tokenizer_config.json` wins wherever it has a value."""
+    special_tokens = _json_or_empty(folder, "special_tokens_map.json")
+    config = _json_or_empty(folder, "tokenizer_config.json")
+    return special_tokens | {key: value for key, value in config.items() if value is not None}
+
+
+def _read_fast(folder: Tree) -> Tokenizer:
+    pipeline = _json_or_empty(folder, "tokenizer.json")
+    vocabulary = pipeline["model"]["vocab"]
+    if isinstance(vocabulary, dict):
+        ids = dict(vocabulary)
+    else:  # A Unigram model lists its pieces in order, each with a score.
+        ids = {piece: index for index, (piece, _score) in enumerate(vocabulary)}
+    tokenizer = Tokenizer("Hugging Face", ids, lambda: pipeline, adds_bos=False)
+    for token in pipeline.get("added_tokens", []):
         tokenizer.add_token(token_id=token["id"], **token)
-    last = document.get("post_processor") or {}
-    for processor in last.get("processors", [last]):
-        if first := processor.get("single", [{}])[0].get("SpecialToken"):
+
+    # A post-processor may be a sequence of several. If one puts a special token before a single text, that is BOS.
+    post_processor = pipeline.get("post_processor") or {}
+    for processor in post_processor.get("processors", [post_processor]):
+        first_item = processor.get("single", [{}])[0]
+        if special_token := first_item.get("SpecialToken"):
             tokenizer.adds_bos = True
-            tokenizer.set_role("bos_token", first["id"])
+            tokenizer.set_role("bos_token", special_token["id"])
     return tokenizer
 
 
-def _slow(folder: Tree, config: Json) -> Tokenizer:
+def _read_slow(folder: Tree, config: JsonObject) -> Tokenizer:
     class_name = config.get("tokenizer_class", "").removesuffix("Fast")
-    if class_name not in _SLOW_CLASSES:
+    if class_name not in _SUPPORTED_SLOW_CLASSES:
         raise UnsupportedError(
             f"The tokenizer is a {class_name} without a tokenizer.json, which is not supported. "
             "Give a folder that has one by `--tokenizer`."
@@ -68,12 +94,5 @@ def _slow(folder: Tree, config: Json) -> Tokenizer:
     return tokenizer
 
 
-def read_chat_template(folder: Tree) -> str | None:
-    if "chat_template.jinja" in folder:
-        return folder["chat_template.jinja"].text()
-    configured = (
-        folder["tokenizer_config.json"].json().get("chat_template") if "tokenizer_config.json" in folder else None
-    )
-    if isinstance(configured, list):
-        configured = next((entry["template"] for entry in configured if entry["name"] == "default"), None)
-    return configured if isinstance(configured, str) else None
+def _json_or_empty(folder: Tree, name: str) -> JsonObject:
+    return dict(folder[name].json()) if name in folder else {}

@@ -1,33 +1,43 @@
-"""SentencePiece models, restated as a `tokenizers` pipeline that gives the same ids."""
+"""Read a SentencePiece model, and restate it as a `tokenizers` pipeline that gives the same ids."""
 
 import base64
 import re
 from typing import Any
 
-from nemoserve.checkpoint.tokenizers.pipeline import Json, Tokenizer, bpe_model, merges_by_priority, split_stage
+from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer, bpe_model, merges_by_priority, split_stage
 from nemoserve.errors import UnsupportedError
+from nemoserve.json_types import JsonObject
 from nemoserve.storage.blobs import Blob
 
-_SPACE = "▁"
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
-_UNIGRAM, _BPE = 1, 2
+_ModelProto = Any  # protobuf makes SentencePiece's class of this name at run time, so it has no static type.
+
+_SPACE = "▁"  # How SentencePiece spells a space. Its "dummy prefix" is one of these, put before each text.
+
+# The values of `ModelProto.SentencePiece.Type`.
+_NORMAL = 1
+_UNKNOWN = 2
+_CONTROL = 3
+_USER_DEFINED = 4
+_TEXT_PIECE_TYPES = (_NORMAL, _USER_DEFINED)  # Pieces of the other types are reserved, and no text spells them.
+
+# The values of `TrainerSpec.ModelType`.
+_UNIGRAM = 1
+_BPE = 2
+
+_RESERVED_SCORE_FACTOR = 1000  # A reserved piece scores worse than this many of the worst piece together.
 
 
 def read_sentencepiece(file: Blob, *, prefix_only_first: bool = False) -> Tokenizer:
-    """`prefix_only_first` is transformers' `legacy: false`: text after a special token gets no dummy prefix."""
-    from google.protobuf.message import DecodeError
-    from sentencepiece import sentencepiece_model_pb2
+    """Read a `.model` file.
 
-    model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
-    try:
-        model.ParseFromString(file.read())
-    except DecodeError as error:
-        raise ValueError(f"it is not a SentencePiece model: {error}") from None
+    `prefix_only_first` is transformers' `legacy: false`: text after a special token gets no dummy prefix.
+    """
+    model = _parse(file)
     ids = {piece.piece: index for index, piece in enumerate(model.pieces) if isinstance(piece.piece, str)}
     if not ids or len(ids) != len(model.pieces):
         raise ValueError("its pieces are missing, repeated or not text")
-    trained = model.trainer_spec
-    if trained.model_type not in (_UNIGRAM, _BPE) or trained.treat_whitespace_as_suffix:
+    trainer = model.trainer_spec
+    if trainer.model_type not in (_UNIGRAM, _BPE) or trainer.treat_whitespace_as_suffix:
         raise UnsupportedError(
             f"{file.name} is a word, character or space-as-suffix SentencePiece model, which is not supported. "
             "Give an equivalent tokenizer.json by `--tokenizer`."
@@ -36,75 +46,121 @@ def read_sentencepiece(file: Blob, *, prefix_only_first: bool = False) -> Tokeni
     for piece in model.pieces:
         if piece.type in (_UNKNOWN, _CONTROL):
             tokenizer.add_token(piece.piece)
-    for role in ("unk", "bos", "eos", "pad"):
-        if 0 <= (index := getattr(trained, f"{role}_id")) < len(model.pieces):
-            tokenizer.roles[f"{role}_token"] = model.pieces[index].piece
+    role_ids = {
+        "unk_token": trainer.unk_id,
+        "bos_token": trainer.bos_id,
+        "eos_token": trainer.eos_id,
+        "pad_token": trainer.pad_id,
+    }
+    for role, token_id in role_ids.items():
+        if 0 <= token_id < len(model.pieces):  # It is -1 if the model has no such token.
+            tokenizer.roles[role] = model.pieces[token_id].piece
     return tokenizer
 
 
-def _stages(model: Any, prefix_only_first: bool) -> Json:
-    spec, trained = model.normalizer_spec, model.trainer_spec
-    normalizers: list[Json] = []
-    splitters: list[Json] = []
-    if spec.precompiled_charsmap:
-        normalizers.append(
-            {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(spec.precompiled_charsmap).decode()}
-        )
-    if spec.remove_extra_whitespaces:
-        normalizers += [_replace({"Regex": rf"\A +|[ {_SPACE}]+\z"}, ""), _replace({"Regex": " {2,}"}, " ")]
-    if spec.add_dummy_prefix and prefix_only_first:
-        splitters.append({"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "first", "split": False})
-    elif spec.add_dummy_prefix:
-        normalizers.append({"type": "Prepend", "prepend": _SPACE})
-    normalizers.append(_replace({"String": " "}, _SPACE))
+def _parse(file: Blob) -> _ModelProto:
+    from google.protobuf.message import DecodeError
+    from sentencepiece import sentencepiece_model_pb2
 
-    # As added tokens, user-defined pieces would each be followed by a dummy prefix that SentencePiece does not add.
-    whole = sorted((piece.piece for piece in model.pieces if piece.type == _USER_DEFINED), key=len, reverse=True)
-    if isolated := [
-        *map(_escaped, whole),
-        *(_cuts_in_reserved_pieces(model) if trained.model_type == _UNIGRAM else ()),
-    ]:
-        splitters.append(split_stage("|".join(isolated)))
+    model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
+    try:
+        model.ParseFromString(file.read())
+    except DecodeError as error:
+        raise ValueError(f"it is not a SentencePiece model: {error}") from None
+    return model
 
-    if trained.model_type == _BPE:
-        pieces = bpe_model(
-            {piece.piece: index for index, piece in enumerate(model.pieces)},
-            merges_by_priority({piece.piece: -piece.score for piece in model.pieces if piece.type == _NORMAL}),
-            unk_token=model.pieces[trained.unk_id].piece,
-            fuse_unk=True,
-            ignore_merges=bool(whole),
-        )
-    else:
-        # Control and byte pieces score 0, and must never win as the spelling of a text.
-        never = 1000 * min(piece.score for piece in model.pieces) - 1
-        scored = [[p.piece, p.score if p.type in (_NORMAL, _USER_DEFINED) else never] for p in model.pieces]
-        pieces = {"type": "Unigram", "vocab": scored, "unk_id": trained.unk_id}
 
-    decoders = [_replace({"String": _SPACE}, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-    if spec.add_dummy_prefix:
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+def _stages(model: _ModelProto, prefix_only_first: bool) -> JsonObject:
+    model_stage = _bpe_stage(model) if model.trainer_spec.model_type == _BPE else _unigram_stage(model)
     return {
-        "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitters} if splitters else None,
-        "model": pieces | {"byte_fallback": trained.byte_fallback},
-        "decoder": {"type": "Sequence", "decoders": decoders},
+        "normalizer": _normalizer(model, prefix_only_first),
+        "pre_tokenizer": _pre_tokenizer(model, prefix_only_first),
+        "model": model_stage | {"byte_fallback": model.trainer_spec.byte_fallback},
+        "decoder": _decoder(model),
     }
 
 
-def _replace(pattern: Json, content: str) -> Json:
+def _normalizer(model: _ModelProto, prefix_only_first: bool) -> JsonObject:
+    spec = model.normalizer_spec
+    steps: list[JsonObject] = []
+    if spec.precompiled_charsmap:
+        character_map = base64.b64encode(spec.precompiled_charsmap).decode()
+        steps.append({"type": "Precompiled", "precompiled_charsmap": character_map})
+    if spec.remove_extra_whitespaces:
+        steps.append(_replace({"Regex": rf"\A +|[ {_SPACE}]+\z"}, ""))
+        steps.append(_replace({"Regex": " {2,}"}, " "))
+    if spec.add_dummy_prefix and not prefix_only_first:
+        steps.append({"type": "Prepend", "prepend": _SPACE})
+    steps.append(_replace({"String": " "}, _SPACE))
+    return {"type": "Sequence", "normalizers": steps}
+
+
+def _pre_tokenizer(model: _ModelProto, prefix_only_first: bool) -> JsonObject | None:
+    steps: list[JsonObject] = []
+    if model.normalizer_spec.add_dummy_prefix and prefix_only_first:
+        steps.append({"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "first", "split": False})
+    # User-defined pieces are kept whole by splitting them off, longest first. As added tokens, they would each be
+    # followed by a dummy prefix that SentencePiece does not add.
+    patterns = [_escape(piece) for piece in sorted(_user_defined_pieces(model), key=len, reverse=True)]
+    if model.trainer_spec.model_type == _UNIGRAM:
+        patterns += _cuts_in_reserved_pieces(model)
+    if patterns:
+        steps.append(split_stage("|".join(patterns)))
+    return {"type": "Sequence", "pretokenizers": steps} if steps else None
+
+
+def _bpe_stage(model: _ModelProto) -> JsonObject:
+    vocabulary = {piece.piece: index for index, piece in enumerate(model.pieces)}
+    priorities = {piece.piece: -piece.score for piece in model.pieces if piece.type == _NORMAL}
+    return bpe_model(
+        vocabulary,
+        merges_by_priority(priorities),
+        unk_token=model.pieces[model.trainer_spec.unk_id].piece,
+        fuse_unk=True,
+        ignore_merges=bool(_user_defined_pieces(model)),  # No merge leads to those, so they must be looked up whole.
+    )
+
+
+def _unigram_stage(model: _ModelProto) -> JsonObject:
+    # Control and byte pieces score 0, and must never win as the spelling of a text.
+    reserved_score = _RESERVED_SCORE_FACTOR * min(piece.score for piece in model.pieces) - 1
+    vocabulary = [
+        [piece.piece, piece.score if piece.type in _TEXT_PIECE_TYPES else reserved_score] for piece in model.pieces
+    ]
+    return {"type": "Unigram", "vocab": vocabulary, "unk_id": model.trainer_spec.unk_id}
+
+
+def _decoder(model: _ModelProto) -> JsonObject:
+    steps = [_replace({"String": _SPACE}, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if model.normalizer_spec.add_dummy_prefix:
+        steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return {"type": "Sequence", "decoders": steps}
+
+
+def _user_defined_pieces(model: _ModelProto) -> list[str]:
+    return [piece.piece for piece in model.pieces if piece.type == _USER_DEFINED]
+
+
+def _cuts_in_reserved_pieces(model: _ModelProto) -> list[str]:
+    """Patterns that keep a text such as "</s>" from being read as the reserved piece of that spelling.
+
+    Even the lowest score beats an unknown character. So such a text is cut at its first unknown character, if any.
+    """
+    normal_pieces = {piece.piece for piece in model.pieces if piece.type == _NORMAL}
+    reserved_pieces = [piece.piece for piece in model.pieces if piece.type not in _TEXT_PIECE_TYPES]
+    patterns = []
+    for spelling in reserved_pieces:
+        unknown_characters = [character for character in spelling if character not in normal_pieces]
+        if unknown_characters:
+            before, unknown, after = spelling.partition(unknown_characters[0])
+            patterns.append(f"(?<={_escape(before)}){_escape(unknown)}(?={_escape(after)})")
+    return patterns
+
+
+def _replace(pattern: JsonObject, content: str) -> JsonObject:
     return {"type": "Replace", "pattern": pattern, "content": content}
 
 
-def _cuts_in_reserved_pieces(model: Any) -> list[str]:
-    """Even the lowest score beats an unknown character, so a text such as "</s>" is cut where it has one."""
-    known = {piece.piece for piece in model.pieces if piece.type == _NORMAL}
-    cuts = []
-    for spelling in (piece.piece for piece in model.pieces if piece.type not in (_NORMAL, _USER_DEFINED)):
-        if unknown := next((character for character in spelling if character not in known), None):
-            before, _, after = map(_escaped, spelling.partition(unknown))
-            cuts.append(f"(?<={before}){_escaped(unknown)}(?={after})")
-    return cuts
-
-
-def _escaped(text: str) -> str:
+def _escape(text: str) -> str:
+    """Make a text match itself in a regular expression of the `tokenizers` library."""
     return re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", text)

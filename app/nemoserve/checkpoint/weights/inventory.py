@@ -1,4 +1,4 @@
-"""What a checkpoint stores, under names that do not depend on its format or on how it was trained."""
+"""The tensors of a checkpoint, under names that depend neither on its format nor on how it was trained."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,59 +6,87 @@ from dataclasses import dataclass, field
 from nemoserve.checkpoint.weights.tensors import LazyTensor, concatenate
 from nemoserve.errors import CheckpointError, UnsupportedError
 
-# Transformer Engine fuses each norm into the linear layer after it; other runs keep them apart.
+# A pattern in a stored name, and its canonical spelling.
 _ALIASES = (
+    # Transformer Engine fuses each norm into the linear layer after it; other runs keep them apart.
     (r"self_attention\.linear_qkv\.layer_norm_", "input_layernorm."),
     (r"mlp\.linear_fc1\.layer_norm_", "pre_mlp_layernorm."),
     (r"experts\.local_experts\.", "experts."),
 )
+# Distributed checkpoints stack all layers, and all experts, along a tensor's first axis. Each pair is a pattern in the
+# name of such a stack, and what replaces it in the name of one slice, with `{}` for the slice's index.
+_STACKED_NAMES = (
+    (r"^(decoder\.layers)\.(?=\D)", r"\1.{}."),
+    (r"\.experts\.experts\.", ".experts.{}."),
+)
+_GATE_SUFFIX = "_w"
+_UP_SUFFIX = "_v"
 
 
 @dataclass
 class Inventory:
-    format: str
-    tensors: dict[str, LazyTensor] = field(default_factory=dict)  # One layer and one expert each.
-    dropped: dict[str, str] = field(default_factory=dict)  # Key -> why it is not a weight.
+    """All that a checkpoint stores: the weights, and the keys that were left out.
 
-    def wants(self, key: str) -> bool:
-        """Whether `key` may be a weight. If not, it is noted as dropped and never read."""
+    A *key* is a tensor's name as it is stored. A *name* is the canonical one, which the families' tables use.
+    """
+
+    format: str
+    tensors: dict[str, LazyTensor] = field(default_factory=dict)  # By name. Each is of one layer, and one expert.
+    dropped: dict[str, str] = field(default_factory=dict)  # For each key that was left out, the reason.
+
+    def drop_if_training_state(self, key: str) -> bool:
+        """If `key` cannot be a weight, note it as dropped and return True. It should then never be read."""
         if "language_model.encoder." in key or "language_model.embedding." in key:
             raise pre_mcore_error()
-        if reason := reason_to_drop(key):
-            self.dropped[key.split("/")[0]] = reason
-        return reason is None
+        reason = reason_to_drop(key)
+        if reason is None:
+            return False
+        self.dropped[without_shard_suffix(key)] = reason
+        return True
 
-    def add(self, name: str, tensor: LazyTensor) -> None:
-        name = canonical_name(name)
-        for stacked, single in ((r"^(decoder\.layers)\.(?=\D)", r"\1.{}."), (r"\.experts\.experts\.", ".experts.{}.")):
-            if re.search(stacked, name) and len(tensor.shape) > 1:
+    def add(self, key: str, tensor: LazyTensor) -> None:
+        """Add a tensor under its canonical name. A stack of layers or experts is added as one tensor for each."""
+        name = canonical_name(key)
+        for stack_pattern, slice_template in _STACKED_NAMES:
+            if re.search(stack_pattern, name) and len(tensor.shape) > 1:
                 for index, part in enumerate(tensor.unstack()):
-                    self.add(re.sub(stacked, single.format(index), name), part)
+                    self.add(re.sub(stack_pattern, slice_template.format(index), name), part)
                 return
         if name in self.tensors:
             raise CheckpointError(
                 f"{tensor.key} and {self.tensors[name].key} both hold {name}. Check that all files come from one save."
             )
         self.tensors[name] = tensor
-        self._join_gate_and_up(name)
+        for suffix in (_GATE_SUFFIX, _UP_SUFFIX):
+            if name.endswith(suffix):
+                self._join_gate_and_up(name.removesuffix(suffix))
 
     def _join_gate_and_up(self, name: str) -> None:
-        """Megatron's `singleton_local_shards` stores the two halves of a gated layer apart."""
-        whole = name[:-2]
-        if name.endswith(("_w", "_v")) and f"{whole}_w" in self.tensors and f"{whole}_v" in self.tensors:
-            gate, up = self.tensors.pop(f"{whole}_w"), self.tensors.pop(f"{whole}_v")
+        """Megatron's `singleton_local_shards` stores the halves of a gated layer apart. Join them once both are in."""
+        gate_name = name + _GATE_SUFFIX
+        up_name = name + _UP_SUFFIX
+        if gate_name in self.tensors and up_name in self.tensors:
+            gate = self.tensors.pop(gate_name)
+            up = self.tensors.pop(up_name)
             self.dropped[up.key] = f"joined to {gate.key}"
-            self.add(whole, concatenate([gate, up]))
+            self.add(name, concatenate([gate, up]))
 
 
 def canonical_name(key: str) -> str:
+    """Remove the prefixes that training wrappers add to a key, and spell what has several spellings in one way."""
     name = re.sub(r"^(?:model\.|module\.)+", "", key)
     for pattern, replacement in _ALIASES:
         name = re.sub(pattern, replacement, name)
     return name
 
 
+def without_shard_suffix(key: str) -> str:
+    """Megatron saves what is not a tensor under keys such as `rng_state/shard_0.0_1.1`, one for each shard."""
+    return key.split("/")[0]
+
+
 def reason_to_drop(key: str) -> str | None:
+    """Why what is stored under `key` is not needed for inference, or None if it may be a weight."""
     if re.match(r"(chained_\d+\.)?optimizer[._]", key):
         return "optimizer state"
     if "_extra_state" in key:
@@ -71,6 +99,7 @@ def reason_to_drop(key: str) -> str | None:
 
 
 def pre_mcore_error() -> UnsupportedError:
+    """The error for a checkpoint from before NeMo built its models on Megatron Core."""
     return UnsupportedError(
         "This checkpoint has the pre-mcore layout (`mcore_gpt` is false or absent), which is not supported. "
         "Convert it to Megatron Core with NeMo first."

@@ -1,96 +1,144 @@
-"""NeMo 1's `model_weights.ckpt` files: each holds one rank's shards, with its layers numbered from 0."""
+"""Read NeMo 1's `model_weights.ckpt` files, of which there is one for each tensor-parallel rank and pipeline stage.
+
+Each file holds that rank's shards of its stage's layers, and numbers those layers from 0. The files do not say how the
+shards fit together, so this module knows how Megatron splits each kind of tensor.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nemoserve.checkpoint.weights.inventory import Inventory, canonical_name
-from nemoserve.checkpoint.weights.pickles import Record
+from nemoserve.checkpoint.weights.pickles import Record, Unpickled
 from nemoserve.checkpoint.weights.tensors import LazyTensor, concatenate
 from nemoserve.checkpoint.weights.torch_save import TorchFile
 from nemoserve.errors import CheckpointError, ConfigError
 from nemoserve.storage.blobs import Blob, Tree
 from nemoserve.storage.damage import reporting_damage
 
-_RANK_FILE = re.compile(r"(?:mp_rank_(\d+)/|tp_rank_(\d+)_pp_rank_(\d+)/)?[^/]+\.ckpt", re.IGNORECASE)
+_RANK_FILE = re.compile(
+    r"(?:mp_rank_(?P<mp_rank>\d+)/|tp_rank_(?P<tp_rank>\d+)_pp_rank_(?P<pp_rank>\d+)/)?[^/]+\.ckpt", re.IGNORECASE
+)
 # What tensor parallelism splits, and along which axis. All else is the same on every rank.
 _GATED = re.compile(r"(linear_fc1|lora_hto4h_adapter\.linear_out)\.(weight|bias)$")
-_BY_COLUMNS = re.compile(r"(linear_proj|linear_fc2|lora_(dense_attention|4htoh)_adapter\.linear_in)\.weight$")
+_SPLIT_BY_COLUMNS = re.compile(r"(linear_proj|linear_fc2|lora_(dense_attention|4htoh)_adapter\.linear_in)\.weight$")
 # For the other adapters' `linear_in`, the rows are the LoRA rank.
-_BY_ROWS = re.compile(r"(word_embeddings|output_layer|linear_(qkv|fc1|in|out))\.(weight|bias)$")
+_SPLIT_BY_ROWS = re.compile(r"(word_embeddings|output_layer|linear_(qkv|fc1|in|out))\.(weight|bias)$")
 
 
 @dataclass(frozen=True)
 class RankLayout:
-    """What the files do not say about themselves."""
+    """What must be known from the training config to put the ranks' files together."""
 
-    layers: int
-    gated: bool
-    recorded: tuple[int, int] = (1, 1)  # The fewest ranks and stages that there must be files for.
+    layers: int  # In the whole model.
+    gated: bool  # Whether the MLP's first linear layer is a gate and an up projection in one.
+    recorded: tuple[int, int] = (1, 1)  # There must be files for at least this many ranks, and this many stages.
 
 
-def rank_files(folder: Tree) -> dict[tuple[int, int], Blob]:
-    """The files by tensor-parallel rank and pipeline stage."""
-    files: dict[tuple[int, int], Blob] = {}
+class RankPosition(NamedTuple):
+    """Which part of the model a file holds."""
+
+    rank: int  # The tensor-parallel rank.
+    stage: int  # The pipeline stage.
+
+
+def rank_files(folder: Tree) -> dict[RankPosition, Blob]:
+    """Find the file of each rank and stage. The result is empty if the checkpoint has another format."""
+    files: dict[RankPosition, Blob] = {}
     for path, blob in folder.items():
-        if match := _RANK_FILE.fullmatch(path):
-            place = int(match[1] or match[2] or 0), int(match[3] or 0)
-            if place in files:
-                raise ConfigError(
-                    f"{files[place].name} and {blob.name} are two saves of one rank. Keep one save in the folder."
-                )
-            files[place] = blob
+        match = _RANK_FILE.fullmatch(path)
+        if match is None:
+            continue
+        position = RankPosition(rank=int(match["mp_rank"] or match["tp_rank"] or 0), stage=int(match["pp_rank"] or 0))
+        if position in files:
+            raise ConfigError(
+                f"{files[position].name} and {blob.name} are two saves of one rank. Keep one save in the folder."
+            )
+        files[position] = blob
     return files
 
 
-def read_per_rank(files: dict[tuple[int, int], Blob], layout: RankLayout) -> Inventory:
+def read_per_rank(files: dict[RankPosition, Blob], layout: RankLayout) -> Inventory:
+    """List the model's tensors, each joined from the shards of all ranks."""
     inventory = Inventory("per-rank files")
-    ranks, stages = (max(layout.recorded[axis], *(1 + place[axis] for place in files)) for axis in (0, 1))
+    recorded_ranks, recorded_stages = layout.recorded
+    ranks = max(recorded_ranks, 1 + max(position.rank for position in files))
+    stages = max(recorded_stages, 1 + max(position.stage for position in files))
     for stage in range(stages):
-        shards: dict[str, list[LazyTensor]] = defaultdict(list)
+        shards_by_name: dict[str, list[LazyTensor]] = defaultdict(list)
         for rank in range(ranks):
-            if (rank, stage) not in files:
+            file = files.get(RankPosition(rank, stage))
+            if file is None:
                 raise CheckpointError(
                     f"The shard of tensor-parallel rank {rank}, pipeline stage {stage} is missing. "
                     "Copy the whole checkpoint again."
                 )
-            for name, tensor in _shards(files[rank, stage], inventory, layout.layers, stage, stages):
-                shards[name].append(tensor)
-        for name, parts in shards.items():
-            if len(parts) != ranks:
-                raise CheckpointError(f"{parts[0].key} is missing from some ranks. Check that all come from one save.")
-            if stage and name == "embedding.word_embeddings.weight":  # The last stage's copy of tied weights.
+            for name, shard in _shards_in(file, inventory, layers=layout.layers, stage=stage, stages=stages):
+                shards_by_name[name].append(shard)
+        for name, shards in shards_by_name.items():
+            if len(shards) != ranks:
+                raise CheckpointError(f"{shards[0].key} is missing from some ranks. Check that all come from one save.")
+            if stage > 0 and name == "embedding.word_embeddings.weight":  # The last stage's copy of tied weights.
                 name = "output_layer.weight"
-            inventory.add(name, _joined(name, parts, layout.gated))
+            inventory.add(name, _join_shards(name, shards, layout.gated))
     return inventory
 
 
-def _shards(blob: Blob, inventory: Inventory, layers: int, stage: int, stages: int) -> Iterator[tuple[str, LazyTensor]]:
+def _shards_in(
+    blob: Blob, inventory: Inventory, *, layers: int, stage: int, stages: int
+) -> Iterator[tuple[str, LazyTensor]]:
+    """Yield each shard in one file, with its name in the whole model. All else is noted in `inventory` as dropped."""
     file = TorchFile(blob)
     with reporting_damage(blob.name):
-        content = file.content
-        virtual = {int(match[1]): content[key] for key in content if (match := re.fullmatch(r"model_?(\d+)", key))}
-        # A training run's file keeps the weights under `state_dict`, beside the trainer's own state.
-        parts = virtual or {0: content.get("state_dict", content)}
-        for index, state in parts.items():
-            first_layer = (index * stages + stage) * layers // (stages * len(parts))
-            for key, value in state.items():
-                if not inventory.wants(key):
+        state_dicts = _state_dicts_by_virtual_stage(file.content)
+        for virtual_stage, state_dict in state_dicts.items():
+            # The layers are cut into equal runs, which are dealt out to the stages in turn.
+            run_index = virtual_stage * stages + stage
+            run_count = stages * len(state_dicts)
+            first_layer = run_index * layers // run_count
+            for key, value in state_dict.items():
+                if inventory.drop_if_training_state(key):
                     continue
-                if not (isinstance(value, Record) and "._rebuild_" in value.name):
+                if not _is_tensor(value):
                     inventory.dropped[key] = "not a tensor"
                     continue
-                if match := re.search(r"\.layers\.(\d+)\.", f".{key}"):
-                    key = key.replace(f"layers.{match[1]}.", f"layers.{int(match[1]) + first_layer}.", 1)
-                yield canonical_name(key), file.tensor(key, value)
+                key_in_model = _shift_layer_number(key, first_layer)
+                yield canonical_name(key_in_model), file.tensor(key_in_model, value)
 
 
-def _joined(name: str, parts: list[LazyTensor], gated: bool) -> LazyTensor:
+def _state_dicts_by_virtual_stage(content: Unpickled) -> dict[int, Unpickled]:
+    """With an interleaved pipeline, a file has a state dict for each virtual stage: `model0`, `model1` and so on."""
+    state_dicts = {}
+    for key in content:
+        if match := re.fullmatch(r"model_?(\d+)", key):
+            state_dicts[int(match[1])] = content[key]
+    if state_dicts:
+        return state_dicts
+    # A training run's file keeps the weights under `state_dict`, beside the trainer's own state.
+    return {0: content.get("state_dict", content)}
+
+
+def _is_tensor(value: object) -> bool:
+    """torch pickles a tensor as a call to one of its `_rebuild_*` functions."""
+    return isinstance(value, Record) and "._rebuild_" in value.name
+
+
+def _shift_layer_number(key: str, first_layer: int) -> str:
+    match = re.search(r"\.layers\.(\d+)\.", f".{key}")
+    if match is None:
+        return key
+    return key.replace(f"layers.{match[1]}.", f"layers.{int(match[1]) + first_layer}.", 1)
+
+
+def _join_shards(name: str, shards: list[LazyTensor], gated: bool) -> LazyTensor:
     if gated and _GATED.search(name):  # Each rank holds its gate rows, then its up rows.
-        gates = [part.rows(0, part.shape[0] // 2) for part in parts]
-        ups = [part.rows(part.shape[0] // 2, part.shape[0]) for part in parts]
+        gates = [shard.rows(0, shard.shape[0] // 2) for shard in shards]
+        ups = [shard.rows(shard.shape[0] // 2, shard.shape[0]) for shard in shards]
         return concatenate(gates + ups)
-    if _BY_COLUMNS.search(name):
-        return concatenate(parts, axis=1)
-    return concatenate(parts) if _BY_ROWS.search(name) else parts[0]
+    if _SPLIT_BY_COLUMNS.search(name):
+        return concatenate(shards, axis=1)
+    if _SPLIT_BY_ROWS.search(name):
+        return concatenate(shards, axis=0)
+    return shards[0]

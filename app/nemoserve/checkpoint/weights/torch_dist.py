@@ -1,61 +1,106 @@
-"""PyTorch's distributed checkpoint: `.metadata` says where in the `.distcp` files each chunk was saved."""
+"""Read PyTorch's distributed checkpoints, the format that Megatron calls `torch_dist`.
+
+The pickle `.metadata` lists each tensor's chunks, and says where in the `.distcp` files each chunk was saved. What lies
+there is a small `torch.save` file of that one chunk.
+"""
 
 import math
 import posixpath
 from functools import cache, partial
-from typing import Any
+from typing import NotRequired, TypedDict
 
-from nemoserve.checkpoint.weights.inventory import Inventory
+from nemoserve.checkpoint.weights.inventory import Inventory, without_shard_suffix
 from nemoserve.checkpoint.weights.pickles import Record, load_pickle
-from nemoserve.checkpoint.weights.tensors import Block, Chunk, Shape, checked_shape, item_size, stored_tensor
+from nemoserve.checkpoint.weights.tensors import (
+    Block,
+    Chunk,
+    LazyTensor,
+    Shape,
+    checked_shape,
+    chunked_tensor,
+    item_size,
+)
 from nemoserve.checkpoint.weights.torch_save import TorchFile
 from nemoserve.errors import CheckpointError, UnsupportedError
 from nemoserve.storage.blobs import Blob, Tree
 from nemoserve.storage.damage import reporting_damage
 
+_METADATA_FILE = ".metadata"
+
+
+class _StorageInfo(TypedDict):
+    """Where one chunk was saved. These are the fields of PyTorch's class of this name."""
+
+    relative_path: str
+    offset: int
+    length: int
+    transform_descriptors: NotRequired[list[str] | None]
+
+
+_StorageIndex = dict[tuple[str, Shape], _StorageInfo]
+"""Where each chunk was saved, by its tensor's key and its offsets in that tensor."""
+
+
+def is_torch_dist(folder: Tree) -> bool:
+    return _METADATA_FILE in folder
+
 
 def read_torch_dist(folder: Tree) -> Inventory:
+    """List the tensors in a folder of weights. Only `.metadata` is read."""
     inventory = Inventory("torch_dist")
-    source = folder[".metadata"]
-    with reporting_damage(source.name):
-        metadata = load_pickle(source.read(), source.name).state
-        places = {
-            (index.state["fqn"], _sizes(index.state["offset"])): place.state
-            for index, place in metadata["storage_data"].items()
-            if index.state.get("offset") is not None
+    metadata_file = folder[_METADATA_FILE]
+    with reporting_damage(metadata_file.name):
+        metadata = load_pickle(metadata_file.read(), metadata_file.name).state
+        storage_index: _StorageIndex = {
+            (index.state["fqn"], _shape_of(index.state["offset"])): storage_info.state
+            for index, storage_info in metadata["storage_data"].items()
+            if index.state.get("offset") is not None  # What is not a tensor has no offset.
         }
         for key, entry in metadata["state_dict_metadata"].items():
-            if not inventory.wants(key):
+            if inventory.drop_if_training_state(key):
                 continue
-            if not entry.name.endswith(".TensorStorageMetadata"):
-                inventory.dropped[key.split("/")[0]] = "not a tensor"
-                continue
-            properties = entry.state["properties"].state
-            dtype = (properties["dtype"] if isinstance(properties, dict) else properties[0]).name.removeprefix("torch.")
-            width = item_size(key, dtype)
-            chunks = []
-            for chunk in entry.state["chunks"]:
-                offsets, sizes = _sizes(chunk.state["offsets"]), _sizes(chunk.state["sizes"])
-                if 0 in sizes:
-                    continue
-                if (key, offsets) not in places:
-                    raise ValueError(f"the chunk of {key} at {list(offsets)} is missing")
-                saved = _saved_bytes(folder, places[key, offsets], key)
-                if math.prod(checked_shape(key, sizes)) * width > saved.size:
-                    raise ValueError(f"a chunk of {key} claims the shape {list(sizes)} in {saved.size:,} bytes")
-                chunks.append(
-                    Chunk(offsets, sizes, cache(partial(_block, saved, key, dtype, sizes)), (0,) * len(sizes))
-                )
-            inventory.add(key, stored_tensor(key, dtype, checked_shape(key, _sizes(entry.state["size"])), chunks))
+            if entry.name.endswith(".TensorStorageMetadata"):
+                inventory.add(key, _tensor(folder, storage_index, key, entry))
+            else:
+                inventory.dropped[without_shard_suffix(key)] = "not a tensor"
     return inventory
 
 
-def _sizes(size: Record) -> Shape:
-    return tuple(size.args[0])
+def _tensor(folder: Tree, storage_index: _StorageIndex, key: str, entry: Record) -> LazyTensor:
+    """The tensor that a `TensorStorageMetadata` describes."""
+    dtype = _dtype_of(entry.state["properties"])
+    item_bytes = item_size(key, dtype)
+    chunks = []
+    for chunk in entry.state["chunks"]:
+        offsets = _shape_of(chunk.state["offsets"])
+        sizes = _shape_of(chunk.state["sizes"])
+        if 0 in sizes:
+            continue
+        if (key, offsets) not in storage_index:
+            raise ValueError(f"the chunk of {key} at {list(offsets)} is missing")
+        saved = _saved_chunk(folder, storage_index[key, offsets], key)
+        if math.prod(checked_shape(key, sizes)) * item_bytes > saved.size:
+            raise ValueError(f"a chunk of {key} claims the shape {list(sizes)} in {saved.size:,} bytes")
+        find_block = cache(partial(_find_block, saved, key, dtype, sizes))
+        chunks.append(Chunk.of_whole_block(offsets, sizes, find_block))
+    shape = checked_shape(key, _shape_of(entry.state["size"]))
+    return chunked_tensor(key, dtype, shape, chunks)
 
 
-def _saved_bytes(folder: Tree, place: dict[str, Any], key: str) -> Blob:
-    path = posixpath.normpath(place["relative_path"])
+def _dtype_of(properties: Record) -> str:
+    """PyTorch pickles a `TensorProperties` as a dict or as a tuple, depending on its version."""
+    state = properties.state
+    dtype: Record = state["dtype"] if isinstance(state, dict) else state[0]
+    return dtype.name.removeprefix("torch.")
+
+
+def _shape_of(torch_size: Record) -> Shape:
+    return tuple(torch_size.args[0])
+
+
+def _saved_chunk(folder: Tree, storage_info: _StorageInfo, key: str) -> Blob:
+    """The part of a `.distcp` file that holds one chunk."""
+    path = posixpath.normpath(storage_info["relative_path"])
     if path.startswith(("/", "../")):
         raise CheckpointError(
             f"The relative_path of {key}, {path!r}, leads outside the checkpoint's folder. "
@@ -65,17 +110,18 @@ def _saved_bytes(folder: Tree, place: dict[str, Any], key: str) -> Blob:
         raise CheckpointError(
             f"The shard {path}, which holds part of {key}, is missing. Copy the whole checkpoint again."
         )
-    if place.get("transform_descriptors"):
+    if storage_info.get("transform_descriptors"):
         raise UnsupportedError(f"{key} is stored compressed, which is not supported. Save it without compression.")
-    return folder[path].part(place["offset"], place["length"])
+    return folder[path].part(storage_info["offset"], storage_info["length"])
 
 
-def _block(saved: Blob, key: str, dtype: str, sizes: Shape) -> Block:
+def _find_block(saved: Blob, key: str, dtype: str, sizes: Shape) -> Block:
+    """Find the elements within a saved chunk, and check that it is the chunk that `.metadata` promised."""
     file = TorchFile(saved)
     tensor = file.tensor(key, file.content)
-    if (tensor.dtype, tensor.shape) != (dtype, sizes):
+    if tensor.dtype != dtype or tensor.shape != sizes:
         raise CheckpointError(
             f"{saved.name} holds {tensor.dtype} {list(tensor.shape)} where .metadata expects {dtype} {list(sizes)} "
             f"of {key}. Check that all files come from one save."
         )
-    return tensor.chunks[0].block()
+    return tensor.chunks[0].find_block()
