@@ -12,7 +12,7 @@ from nemoserve.checkpoint.source import hugging_face_weights
 from nemoserve.checkpoint.tokenizers.hugging_face import read_hugging_face
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
 from nemoserve.checkpoint.weights.tensors import Shape
-from nemoserve.conversion.manifest import MANIFEST_FILE, Manifest, Provenance, digest_of, provenance_of
+from nemoserve.conversion.manifest import MANIFEST_FILE, Manifest, Provenance, digest_of
 from nemoserve.conversion.model_plan import ModelPlan
 from nemoserve.conversion.shards import read_shard
 from nemoserve.errors import UnsupportedError
@@ -53,7 +53,7 @@ class AdapterBase:
     def from_plan(cls, plan: ModelPlan) -> "AdapterBase":
         """Describe a model that need not have been converted yet."""
         shapes = {target.name: target.shape for target in plan.weights.targets}
-        return cls._from_parts(plan.config, shapes, plan.tokenizer, provenance_of(plan))
+        return cls._from_parts(plan.config, shapes, plan.tokenizer, plan.provenance())
 
     @classmethod
     def from_folder(cls, folder: Path) -> "AdapterBase":

@@ -13,6 +13,7 @@ from nemoserve.checkpoint.reader import open_checkpoint
 from nemoserve.checkpoint.source import CheckpointSource
 from nemoserve.checkpoint.training_config import TrainingConfig
 from nemoserve.conversion.hf_files import to_json
+from nemoserve.conversion.manifest import Provenance
 from nemoserve.conversion.mapping import MappedWeights, TargetTensor
 from nemoserve.conversion.model_plan import ConversionOptions, read_training_config
 from nemoserve.conversion.plan import ConversionPlan
@@ -37,7 +38,7 @@ class AdapterPlan(ConversionPlan):
         prompt = {"format_version": PromptFormat.FORMAT_VERSION, **asdict(self.lora.prompt)}
         return {peft.CONFIG_FILE: to_json(self.lora.peft_config), peft.PROMPT_FILE: to_json(prompt)}
 
-    def provenance(self) -> dict[str, object]:
+    def provenance(self) -> Provenance:
         return {"adapter": {"dialect": self.lora.kind, "rank": self.lora.rank}, "options": self.options.record()}
 
 

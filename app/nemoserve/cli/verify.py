@@ -5,7 +5,6 @@ from pathlib import Path
 
 from nemoserve.cli.common import conversion_flags, refuse_serve_config, size_text
 from nemoserve.cli.progress_bar import progress_bar
-from nemoserve.conversion.manifest import provenance_of
 from nemoserve.conversion.model_plan import resolve_options
 from nemoserve.local.conversion import verify
 from nemoserve.local.conversion_job import ConversionJob
@@ -20,7 +19,7 @@ def run(arguments: Namespace) -> None:
 
     tensors = f"{len(plan.weights.targets)} tensors ({size_text(plan.weight_bytes)})"
     print(f"{arguments.out} is the checkpoint's model: {tensors} and every setting are equal.")
-    options_used = provenance_of(plan)["options"]
+    options_used = plan.provenance()["options"]
     if options_used["overrides"]:
         print(f"It was converted with these corrections: {options_used['overrides']}")
     if options_used["tokenizer_supplied"] and requested.tokenizer is None:

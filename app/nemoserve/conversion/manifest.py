@@ -89,10 +89,6 @@ def digest_of(value: object) -> str:
     return blake3(text.encode()).hexdigest(NAME_DIGEST_BYTES)
 
 
-def provenance_of(plan: ConversionPlan) -> Provenance:
-    return cast(Provenance, plan.provenance())
-
-
 def build_manifest(plan: ConversionPlan, tensor_digests: Mapping[str, str]) -> Manifest:
     """The manifest holds no path of this machine and no time, so that the same input gives the same bytes."""
     source_tensors = {key: SourceTensorRecord(dropped=reason) for key, reason in plan.weights.dropped.items()}
@@ -103,7 +99,7 @@ def build_manifest(plan: ConversionPlan, tensor_digests: Mapping[str, str]) -> M
     }
     return {
         "format_version": FORMAT_VERSION,
-        **provenance_of(plan),
+        **plan.provenance(),
         "source_tensors": dict(sorted(source_tensors.items())),
         "tensors": tensors,
         "files": {name: FileRecord(blake3=blake3(content).hexdigest()) for name, content in plan.hf_files.items()},

@@ -1,11 +1,14 @@
 """What a conversion is to write, be it a model or an adapter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from nemoserve.conversion.mapping import MappedWeights
 from nemoserve.conversion.shards import Shard
+
+if TYPE_CHECKING:  # The manifest is built from a plan, and so imports this module.
+    from nemoserve.conversion.manifest import Provenance
 
 
 @dataclass(frozen=True)
@@ -30,5 +33,5 @@ class ConversionPlan(ABC):
         """The content of every file other than the weights and the manifest, by name."""
 
     @abstractmethod
-    def provenance(self) -> Mapping[str, object]:
-        """The manifest's sections on what the source was and what was decided. `manifest.Provenance` lists them."""
+    def provenance(self) -> "Provenance":
+        """The manifest's sections on what the source was and what was decided."""
