@@ -1,4 +1,7 @@
-"""Embed, rerank and answer through one endpoint: python examples/retrieval/ask.py [QUESTION] [URL]"""
+"""Answer a question from a few passages, using the three models of the serve_config.yaml beside this file.
+
+Usage: python examples/retrieval/ask.py [QUESTION] [URL]
+"""
 
 import sys
 
@@ -21,13 +24,16 @@ def embed(texts, input_type):
     return np.array([each.embedding for each in reply.data])
 
 
+# The embedder finds the three passages that are closest to the question.
 similarity = embed(PASSAGES, "passage") @ embed([question], "query")[0]
 nearest = [PASSAGES[index] for index in np.argsort(-similarity)[:3]]
 
+# The reranker picks the best of those. OpenAI's client has no method for this route, so it is called by its path.
 ranking = {"model": "reranker", "query": question, "documents": nearest, "top_n": 1}
 best = client.post("/rerank", body=ranking, cast_to=object)["results"][0]["document"]["text"]
 print("Passage:", best)
 
+# The chat model answers from that passage.
 messages = [{"role": "user", "content": f"{best}\n\n{question}"}]
 reply = client.chat.completions.create(model="generator", messages=messages, temperature=0, max_tokens=40)
 print("Answer:", reply.choices[0].message.content)

@@ -1,10 +1,11 @@
-# An embedder, a reranker and a generator behind one endpoint: `make run CONFIG=examples/retrieval/serve_config.yaml`.
-# Put NeMo checkpoints in their place as they are. Each model's task is detected.
+# This serves an embedder, a reranker and a chat model behind one endpoint.
+# Run it with `make run CONFIG=examples/retrieval/serve_config.yaml`, and then run ask.py.
+# You can replace each `checkpoint` with a NeMo checkpoint. nemoserve detects what kind of model it is.
 http_options:
   host: 127.0.0.1
   port: 8000
 
-controller_options:  # The top serve_config.yaml explains these.
+controller_options:  # The serve_config.yaml at the root of the repository explains these.
   runtime_env:
     env_vars:
       RAY_SERVE_ENABLE_HA_PROXY: "1"
