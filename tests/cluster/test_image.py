@@ -15,6 +15,7 @@ import uv
 from tests.support.references import ROOT
 
 DOCKERFILE = (ROOT / "cluster/Dockerfile").read_text()
+# The wheels that the installer can choose from: name, version and requirements.
 OFFERED = [
     ("nemoserve", "1", ["torch", "tqdm", "s3fs"]),
     ("torch", "2.13.0", ["nvidia-nccl-cu13==2.29.7"]),
@@ -35,7 +36,9 @@ def write_wheel(folder, name, version, needs):
         wheel.writestr(f"{info}/RECORD", "".join(f"{info}/{file},,\n" for file in ("METADATA", "WHEEL", "RECORD")))
 
 
-class Base:
+class BaseImage:
+    """A virtual environment that stands for vLLM's image, beside the files that the Dockerfile copies into it."""
+
     def __init__(self, folder):
         self.folder = folder
         venv.create(folder / "env", symlinks=True)
@@ -53,6 +56,7 @@ class Base:
         (folder / "src/gpu.txt").write_text(PINS)
 
     def run(self, command):
+        """Run a command of the Dockerfile, with its paths pointed into the folder."""
         command = command.replace("'/src[s3]'", "--no-index --find-links wheels nemoserve").replace("/src/", "src/")
         environment = {"PATH": f"{self.folder}/env/bin:{os.defpath}", "PYTHONPATH": str(self.folder / "tools")}
         return subprocess.run(["sh", "-c", command], cwd=self.folder, env=environment, capture_output=True, text=True)
@@ -63,12 +67,13 @@ class Base:
 
 @pytest.fixture
 def base(tmp_path):
-    return Base(tmp_path)
+    return BaseImage(tmp_path)
 
 
 def test_the_install_keeps_what_the_base_has_and_pins_what_it_adds(base):
-    (step,) = (each for each in DOCKERFILE.replace("\\\n", "").split("&&") if "'/src[s3]'" in each)
-    result = base.run(step)
+    commands = DOCKERFILE.replace("\\\n", "").split("&&")
+    (install_step,) = (command for command in commands if "'/src[s3]'" in command)
+    result = base.run(install_step)
     assert result.returncode == 0, result.stderr
     assert base.installed() == {*IN_THE_BASE, "nemoserve-1", "s3fs-1"}
 
@@ -83,13 +88,21 @@ def test_an_installer_that_fails_fails_the_build(base):
     assert base.run("python3 /src/keep_base.py /src/gpu.txt sh -c 'exit 3'").returncode == 3
 
 
-def test_the_dockerfile_agrees_with_the_project():
+def test_the_dockerfile_names_the_versions_of_the_project():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    (vllm,) = (each.removeprefix("vllm==") for each in project["optional-dependencies"]["gpu"])
-    assert f"ARG BASE=vllm/vllm-openai:v{vllm}\n" in DOCKERFILE
-    assert set(re.findall(r"\d+\.\d+\.\d+", DOCKERFILE)) == {vllm, project["version"]}
+    (vllm_requirement,) = project["optional-dependencies"]["gpu"]
+    vllm_version = vllm_requirement.removeprefix("vllm==")
+    assert f"ARG BASE=vllm/vllm-openai:v{vllm_version}\n" in DOCKERFILE
+    assert set(re.findall(r"\d+\.\d+\.\d+", DOCKERFILE)) == {vllm_version, project["version"]}
+
+
+def test_the_image_does_not_run_as_root():
     assert re.findall(r"^USER (.*)", DOCKERFILE, re.MULTILINE)[-1] == "1000"
+
+
+def test_the_build_context_holds_just_what_the_dockerfile_copies():
     rules = (ROOT / "cluster/Dockerfile.dockerignore").read_text().split()
-    sent = {rule[1:] for rule in rules if rule.startswith("!")}
-    assert {name for line in re.findall(r"^COPY (.*) ", DOCKERFILE, re.MULTILINE) for name in line.split()} == sent
-    assert all((ROOT / name).exists() for name in sent)
+    in_context = {rule.removeprefix("!") for rule in rules if rule.startswith("!")}
+    copied = {name for sources in re.findall(r"^COPY (.*) ", DOCKERFILE, re.MULTILINE) for name in sources.split()}
+    assert copied == in_context
+    assert [name for name in in_context if not (ROOT / name).exists()] == []

@@ -11,11 +11,25 @@ from pathlib import Path
 import psutil
 
 from tests.support.programs import require
-from tests.support.ray_cluster import alive, wait_for
+from tests.support.ray_cluster import alive, kill_all, wait_for
 from tests.support.references import ROOT
 
-CHECKS = "ray convert devices start tokens adapter streaming triton resumption abort batch cleanup".split()
+CHECKS = [
+    "ray",
+    "convert",
+    "devices",
+    "start",
+    "tokens",
+    "adapter",
+    "streaming",
+    "triton",
+    "resumption",
+    "abort",
+    "batch",
+    "cleanup",
+]
 ALL_PASSED = dict.fromkeys(CHECKS, "passed")
+SABOTAGED = [sys.executable, "-P", Path(__file__).with_name("sabotage.py")]  # Takes the faults, then the arguments.
 
 
 class OwnDisk:
@@ -24,15 +38,22 @@ class OwnDisk:
     def __init__(self, folder, *, joins_ray=False):
         can_mount = subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode == 0
         require(can_mount, "a mount namespace")
-        self._places = self._tmp, self._shm, self.home = [folder / name for name in ("tmp", "shm", "home")]
+        self._tmp = folder / "tmp"
+        self._shm = folder / "shm"
+        self.home = folder / "home"
+        self._places = [self._tmp, self._shm, self.home]
         for place in self._places:
             place.mkdir(parents=True)
-        needed = [folder, ROOT, Path(sys.prefix), *([Path("/tmp/ray")] if joins_ray else [])]
+        needed = [folder, ROOT, Path(sys.prefix)]
+        if joins_ray:
+            needed.append(Path("/tmp/ray"))
+        # Those folders of the real /tmp that hold something needed stay visible.
         self._shared = {path.parts[2] for path in needed if path.is_relative_to("/tmp")}
         for name in self._shared:
             (self._tmp / name).mkdir()
 
     def command(self, words):
+        """The command that runs `words` on this disk."""
         mounts = [["--bind", f"/tmp/{name}", self._tmp / name] for name in self._shared]
         mounts += [["--bind", self._shm, "/dev/shm"], ["--rbind", self._tmp, "/tmp"]]
         script = "".join(f"mount {shlex.join(map(str, mount))} && " for mount in mounts) + 'exec "$@"'
@@ -44,10 +65,13 @@ class OwnDisk:
 
 
 class SelftestRun(contextlib.AbstractContextManager):
+    """A running self-test: what it prints, and which processes and files it leaves."""
+
     def __init__(self, folder, command):
         joins_ray = "--address" in command
         self._disk = OwnDisk(folder)
-        self._stdout, self._stderr = folder / "stdout", folder / "stderr"
+        self._stdout = folder / "stdout"
+        self._stderr = folder / "stderr"
         # Without bytecode, each process of a fresh installation would compile vLLM anew.
         unset = {"PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "NEMOSERVE_CACHE_DIR", "RAY_ADDRESS", "TMPDIR"}
         environment = {name: value for name, value in os.environ.items() if name not in unset}
@@ -67,7 +91,7 @@ class SelftestRun(contextlib.AbstractContextManager):
         self._family = {self.process}
 
     def wait(self, until=lambda: False):
-        """Until the run ends, or the condition holds."""
+        """Wait until the run ends or the condition holds, and meanwhile note each process that the run starts."""
 
         def is_over():
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -90,6 +114,7 @@ class SelftestRun(contextlib.AbstractContextManager):
 
     @property
     def results(self):
+        """The result of each check that has been printed so far, by its name."""
         lines = re.findall(r"^(passed|FAILED|skipped) +(\w+) +\d+\.\d s ", self.printed, re.MULTILINE)
         return {name: result for result, name in lines}
 
@@ -103,7 +128,7 @@ class SelftestRun(contextlib.AbstractContextManager):
 
     def __exit__(self, *_):
         print(self.printed)
-        self.process.terminate() if alive(self.process) else None
+        if alive(self.process):
+            self.process.terminate()
         self.wait()
-        for process in self.processes_left:
-            process.kill()
+        kill_all(self.processes_left)

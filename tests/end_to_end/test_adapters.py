@@ -1,150 +1,197 @@
-"""Adapters on real vLLM, behind two ingress replicas. The tests share one model and run in order."""
+"""Adapters on real vLLM.
+
+The tests share one model. None changes its adapters `one` and `two`, and each adds others under names of its own.
+"""
 
 import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import pytest
 import sentencepiece
 import torch
+from safetensors.torch import load_file, save_file
 
 from nemoserve import convert
-from tests.adapters.test_values import spoil
-from tests.support.ray_cluster import text_of, wait_for
-from tests.support.references import LORA, LORA_TP2, ZARR, Reference, edit_adapter_weights, edit_config, logits, pack
+from tests.end_to_end.adapter_requests import ADMIN, INGRESS, PeftJudge, assert_greedy_at_once, generate, upload
+from tests.support.ray_cluster import wait_for
+from tests.support.references import LORA, LORA_TP2, ZARR, Reference, edit_adapter_weights, edit_config, pack
 
-ADMIN = {"Authorization": "Bearer second-key"}
-INGRESS = {
-    "runtime_env": {"env_vars": {"NEMOSERVE_ADMIN_KEYS": "first-key, second-key"}},
-    "deployments": [{"name": "Ingress", "num_replicas": 2}],
-}
-LONG_PROMPT = list(range(3, 403))  # Three blocks of the prefix cache.
+BASE_AND_BOTH_ADAPTERS = {"llama": ZARR, "llama:one": LORA, "llama:two": LORA_TP2}
+FOR_ANOTHER_BASE = Reference("atlas-json")
+MOST_LOADED = 3
+TRIES_TO_REACH_EVERY_INGRESS = 8
+LONG_PROMPT = list(range(3, 403))  # Three blocks of the prefix cache, which hold 384 tokens.
 QUESTION = [{"role": "user", "content": "Why?"}]
-MARKERS = {"system_turn_start": "[", "turn_start": "e", "end_of_name": ":", "end_of_turn": ""}
+CHAT_MARKERS = {"system_turn_start": "[", "turn_start": "e", "end_of_name": ":", "end_of_turn": ""}
+
+
+class Startup(NamedTuple):
+    """What can be seen only before the first test has run."""
+
+    listed_with_an_empty_folder: dict
+    loaded_before_any_request: int
 
 
 @pytest.fixture(scope="module")
-def folder(cluster):
-    cluster.add_node(num_cpus=4, num_gpus=0)
-    (folder := cluster.folder / "adapters").mkdir()
-    engine = {"max_loras": 2, "max_cpu_loras": 3, "max_lora_rank": 16, "enable_prompt_tokens_details": True}
-    model = {"checkpoint": str(ZARR.path), "dtype": "float32", "overrides": {"add_bos": False}, "engine": engine}
-    cluster.deploy(ingress=INGRESS, llama=model | {"adapter_dir": str(folder), "max_adapter_bytes": 3 * 2**20})
-    cluster.wait_for_phase("llama", "ready")
+def adapter_dir(cluster):
+    folder = cluster.folder / "adapters"
+    folder.mkdir()
     return folder
 
 
+@pytest.fixture(scope="module", autouse=True)
+def startup(cluster, adapter_dir):
+    """Serves `llama` with an empty `adapter_dir`, and then drops the adapters `one` and `two` into it."""
+    cluster.add_node(num_cpus=4, num_gpus=0)
+    engine = {"max_loras": 2, "max_cpu_loras": MOST_LOADED, "max_lora_rank": 16, "enable_prompt_tokens_details": True}
+    model = {"checkpoint": str(ZARR.path), "dtype": "float32", "overrides": {"add_bos": False}, "engine": engine}
+    cluster.deploy(ingress=INGRESS, llama=model | {"adapter_dir": str(adapter_dir), "max_adapter_bytes": 3 * 2**20})
+    cluster.wait_for_phase("llama", "ready")
+    listed = listed_versions(cluster)
+    shutil.copy(LORA.path, adapter_dir / "one.nemo")
+    LORA_TP2.unpacked(adapter_dir / "two")
+    wait_until_served(cluster, "llama:one", "llama:two")
+    return Startup(listed, loaded_adapters(cluster))
+
+
 @pytest.fixture(scope="module")
-def in_peft(tmp_path_factory):
-    """Whether tokens are the greedy ones of an adapter, according to PEFT."""
-    base = convert(ZARR.path, tmp_path_factory.mktemp("base"))
-
-    def greedy(adapter, prompt, tokens):
-        scores = logits(
-            base, torch.tensor([prompt + tokens]), convert(adapter, tmp_path_factory.mktemp("lora"), base=base)
-        )
-        scores = scores[0, len(prompt) - 1 : -1]
-        return bool((scores.max(1).values - scores[range(len(tokens)), tokens] < 1e-3).all())
-
-    return greedy
+def overwritten_adapter(cluster, adapter_dir):
+    """The model name of an adapter that was served as LORA, and whose file has since been overwritten with junk."""
+    path = adapter_dir / "ruined.nemo"
+    shutil.copy(LORA.path, path)
+    wait_until_served(cluster, "llama:ruined")
+    path.write_bytes(b"junk" * 999)
+    wait_for_errors_of(cluster, "ruined")
+    return "llama:ruined"
 
 
-def versions(cluster):
-    return {each["id"]: each.get("version") for each in cluster.http.get("/v1/models").json()["data"]}
+@pytest.fixture(scope="module")
+def peft(tmp_path_factory):
+    return PeftJudge(tmp_path_factory)
 
 
-def put(cluster, name, path, headers=ADMIN):
-    return cluster.http.put(f"/v1/models/llama/adapters/{name}", content=path.read_bytes(), headers=headers)
+def listed_versions(cluster):
+    return {entry["id"]: entry.get("version") for entry in cluster.http.get("/v1/models").json()["data"]}
 
 
-def generate(cluster, name, prompt):
-    response = cluster.complete(name, prompt, max_tokens=16, ignore_eos=True, return_token_ids=True)
-    assert response.status_code == 200, response.text
-    return response.json()
+def loaded_adapters(cluster):
+    return cluster.behind_ingress("llama", "loaded_adapters")
 
 
-def assert_greedy_at_once(cluster, references):
-    with ThreadPoolExecutor(12) as pool:
-        list(pool.map(lambda name: cluster.assert_greedy(name, references[name]), list(references) * 4))
+def adapter_errors(cluster):
+    return cluster.models()["llama"]["adapters"]["errors"]
+
+
+def wait_on_every_ingress(cluster, condition):
+    wait_for(lambda: all(condition() for _ in range(TRIES_TO_REACH_EVERY_INGRESS)), cluster.models)
 
 
 def wait_until_served(cluster, *names):
-    wait_for(lambda: all(versions(cluster).get(name) for name in names for _ in range(8)), cluster.models)
+    wait_on_every_ingress(cluster, lambda: all(listed_versions(cluster).get(name) for name in names))
 
 
-def test_files_dropped_in_an_empty_folder_answer_beside_their_base(cluster, folder):
-    assert versions(cluster) == {"llama": None}
-    shutil.copy(LORA.path, folder / "one.nemo")
-    LORA_TP2.unpacked(folder / "two")
-    wait_until_served(cluster, "llama:one", "llama:two")
-    assert cluster.behind_ingress("llama", "loaded_adapters") == 0
+def wait_for_errors_of(cluster, *names):
+    wait_on_every_ingress(cluster, lambda: set(names) <= adapter_errors(cluster).keys())
+
+
+def test_a_model_with_an_empty_adapter_folder_is_listed_alone(startup):
+    assert startup.listed_with_an_empty_folder == {"llama": None}
+
+
+def test_an_adapter_is_not_loaded_until_it_is_asked_for(startup):
+    assert startup.loaded_before_any_request == 0
+
+
+def test_files_dropped_in_the_folder_answer_beside_their_base(cluster):
     # Both slots are then full, which is when vLLM's CPU kernels would give the base an adapter.
-    assert_greedy_at_once(cluster, {"llama": ZARR, "llama:one": LORA, "llama:two": LORA_TP2})
+    assert_greedy_at_once(cluster, BASE_AND_BOTH_ADAPTERS)
+
+
+def test_the_events_of_a_stream_name_the_adapter(cluster):
     with cluster.stream("llama:one", "x", max_tokens=3) as stream:
         assert {event["model"] for event in stream if event != "[DONE]"} == {"llama:one"}
 
 
-def test_what_cannot_be_served_is_a_4xx_and_disturbs_nothing(cluster, folder, tmp_path):
-    wide = edit_adapter_weights(
-        edit_config(LORA.unpacked(tmp_path / "wide"), peft={"peft_scheme": "lora", "lora_tuning": {"adapter_dim": 32}}),
-        lambda state: {key: torch.cat([each] * 4, int("linear_out" in key)) for key, each in state.items()},
-    )
-    wide.rename(folder / "wide")
-    shutil.copy(Reference("atlas-json").path, folder / "foreign.nemo")
-    (folder / "one.nemo").write_bytes(b"junk" * 999)
-    wait_for(lambda: all(len(cluster.models()["llama"]["adapters"]["errors"]) == 3 for _ in range(8)), cluster.models)
-    expected = {
+def test_what_cannot_be_served_is_a_4xx_and_disturbs_nothing(cluster, adapter_dir, tmp_path):
+    def four_times_the_rank(state):
+        return {key: torch.cat([matrix] * 4, dim=int("linear_out" in key)) for key, matrix in state.items()}
+
+    wide = LORA.unpacked(tmp_path / "wide")
+    edit_config(wide, peft={"peft_scheme": "lora", "lora_tuning": {"adapter_dim": 32}})
+    edit_adapter_weights(wide, four_times_the_rank)
+    wide.rename(adapter_dir / "wide")
+    shutil.copy(FOR_ANOTHER_BASE.path, adapter_dir / "foreign.nemo")
+    wait_for_errors_of(cluster, "wide", "foreign")
+    assert adapter_errors(cluster).keys().isdisjoint({"one", "two"})
+
+    cluster.assert_greedy("llama:one", LORA)
+    loaded_before = loaded_adapters(cluster)
+    refusals = {
         "wide": (422, "max_lora_rank: 32"),
         "foreign": (422, "another architecture"),
         "tow": (404, "'two'"),
         "": (404, "one"),
     }
-    for name, (status, cause) in expected.items():
+    for name, (status, cause) in refusals.items():
         response = cluster.complete(f"llama:{name}", "x")
-        assert (response.status_code, cause in response.json()["error"]["message"]) == (status, True), response.text
-    assert cluster.behind_ingress("llama", "loaded_adapters") == 2
+        assert response.status_code == status, response.text
+        assert cause in response.json()["error"]["message"]
+    assert loaded_adapters(cluster) == loaded_before
     cluster.assert_greedy("llama:one", LORA)
 
 
-def test_an_adapter_with_a_nan_is_refused_beside_traffic_that_stays_right(cluster, folder, tmp_path):
-    spoil(convert(LORA.path, tmp_path / "nan", base=ZARR.path), "B", math.nan).rename(folder / "nan")
-    wait_for(lambda: all(cluster.complete("llama:nan", "x").status_code != 404 for _ in range(8)), cluster.models)
+def test_an_adapter_whose_file_is_overwritten_with_junk_keeps_its_last_good_version(cluster, overwritten_adapter):
+    cluster.assert_greedy(overwritten_adapter, LORA)
+
+
+def test_an_adapter_with_a_nan_is_refused_beside_traffic_that_stays_right(cluster, adapter_dir, tmp_path):
+    adapter = convert(LORA.path, tmp_path / "nan", base=ZARR.path)
+    tensors = load_file(adapter / "adapter_model.safetensors")
+    tensors["base_model.model.model.layers.1.mlp.down_proj.lora_B.weight"][-1, -1] = math.nan
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    adapter.rename(adapter_dir / "nan")
+    wait_on_every_ingress(cluster, lambda: cluster.complete("llama:nan", "x").status_code != 404)
+
     with ThreadPoolExecutor(4) as pool:
-        asked = [pool.submit(cluster.complete, "llama:nan", "x") for _ in range(16)]
-        assert_greedy_at_once(cluster, {"llama": ZARR, "llama:one": LORA, "llama:two": LORA_TP2})
-    assert {each.result().status_code for each in asked} == {422}
-    assert "down_proj.lora_B.weight holds a NaN" in asked[0].result().json()["error"]["message"]
+        requests = [pool.submit(cluster.complete, "llama:nan", "x") for _ in range(16)]
+        assert_greedy_at_once(cluster, BASE_AND_BOTH_ADAPTERS)
+    assert {request.result().status_code for request in requests} == {422}
+    assert "down_proj.lora_B.weight holds a NaN" in requests[0].result().json()["error"]["message"]
     cluster.assert_greedy("llama", ZARR)
 
 
-def test_a_replacement_is_not_answered_from_the_old_versions_prefix_cache(cluster, folder, in_peft):
-    created = put(cluster, "swapped", LORA.path)
-    assert (created.status_code, versions(cluster)["llama:swapped"]) == (201, created.json()["version"])
-    warm = [generate(cluster, "llama:swapped", LONG_PROMPT) for _ in range(2)][-1]
+def test_a_replacement_is_not_answered_from_the_old_versions_prefix_cache(cluster, peft):
+    created = upload(cluster, "swapped", LORA.path)
+    assert created.status_code == 201, created.text
+    assert listed_versions(cluster)["llama:swapped"] == created.json()["version"]
+    generate(cluster, "llama:swapped", LONG_PROMPT)
+    warm = generate(cluster, "llama:swapped", LONG_PROMPT)
     assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == 384
-    assert in_peft(LORA.path, LONG_PROMPT, warm["choices"][0]["token_ids"])
+    assert peft.are_greedy(LORA.path, LONG_PROMPT, warm["choices"][0]["token_ids"])
 
-    assert put(cluster, "swapped", LORA_TP2.path).status_code == 200
-    answers = [generate(cluster, "llama:swapped", LONG_PROMPT) for _ in range(6)]  # Through both ingresses, at once.
+    assert upload(cluster, "swapped", LORA_TP2.path).status_code == 200
+    answers = [generate(cluster, "llama:swapped", LONG_PROMPT) for _ in range(6)]  # At once, through every ingress.
     assert answers[0]["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     (tokens,) = {tuple(answer["choices"][0]["token_ids"]) for answer in answers}
-    assert in_peft(LORA_TP2.path, LONG_PROMPT, list(tokens))
-    assert not in_peft(LORA.path, LONG_PROMPT, list(tokens))
+    assert peft.are_greedy(LORA_TP2.path, LONG_PROMPT, tokens)
+    assert not peft.are_greedy(LORA.path, LONG_PROMPT, tokens)
 
 
-def test_a_running_request_finishes_on_the_version_it_began_with(cluster, folder, in_peft):
+def test_a_running_request_finishes_on_the_version_it_began_with(cluster, peft):
+    assert upload(cluster, "running", LORA_TP2.path).status_code == 201
     prompt = LORA.expected["prompts"][0]["input_ids"]
-    with cluster.stream("llama:swapped", prompt, max_tokens=480, ignore_eos=True, return_token_ids=True) as stream:
+    with cluster.stream("llama:running", prompt, max_tokens=480, ignore_eos=True, return_token_ids=True) as stream:
         received = [next(stream)]
-        assert put(cluster, "swapped", LORA.path).status_code == 200
-        cluster.assert_greedy("llama:swapped", LORA)
+        assert upload(cluster, "running", LORA.path).status_code == 200
+        cluster.assert_greedy("llama:running", LORA)
         received += stream
-    assert in_peft(
-        LORA_TP2.path, prompt, [token for event in received[:-1] for token in event["choices"][0]["token_ids"]]
-    )
+    tokens = [token for event in received[:-1] for token in event["choices"][0]["token_ids"]]
+    assert peft.are_greedy(LORA_TP2.path, prompt, tokens)
 
 
-def test_more_adapters_than_slots_and_idle_ones_are_freed_in_the_engine(cluster, folder, in_peft, tmp_path):
+def test_more_adapters_than_slots_are_answered_and_idle_ones_are_freed_in_the_engine(cluster, peft, tmp_path):
     def only(part):
         return lambda state: {key: value for key, value in state.items() if part in key}
 
@@ -153,128 +200,101 @@ def test_more_adapters_than_slots_and_idle_ones_are_freed_in_the_engine(cluster,
     sources["peft"] = convert(LORA_TP2.path, tmp_path / "peft", base=ZARR.path)
     for name, source in sources.items():
         (source / "padding").write_bytes(bytes(2**21))  # So that the upload comes in several pieces.
-        assert put(cluster, name, pack(source, tmp_path / "upload.tar", top=name)).status_code == 201
+        assert upload(cluster, name, pack(source, tmp_path / "upload.tar", top=name)).status_code == 201
     prompt = LORA.expected["prompts"][1]["input_ids"]
+
+    def name_and_tokens(name):
+        return name, tuple(generate(cluster, f"llama:{name}", prompt)["choices"][0]["token_ids"])
+
     with ThreadPoolExecutor(12) as pool:
-        answers = list(
-            pool.map(
-                lambda name: (name, *generate(cluster, f"llama:{name}", prompt)["choices"][0]["token_ids"]),
-                list(sources) * 4,
-            )
-        )
-    assert len({answer[1:] for answer in answers}) == len(sources)
-    assert all(in_peft(sources[name], prompt, tokens) for name, *tokens in set(answers))
-    assert cluster.behind_ingress("llama", "loaded_adapters") == 3
+        answers = set(pool.map(name_and_tokens, list(sources) * 4))
+    assert len({tokens for _, tokens in answers}) == len(sources)
+    for name, tokens in answers:
+        assert peft.are_greedy(sources[name], prompt, tokens), name
+    assert loaded_adapters(cluster) == MOST_LOADED
 
 
-def upload_in_format(cluster, tmp_path, name, data):
+def upload_with_data_config(cluster, tmp_path, name, data):
+    """Upload LORA as if it had been trained with these data settings. Returns its tokenizer's `encode`."""
     source = edit_config(LORA.unpacked(tmp_path / name), data=data)
-    assert put(cluster, name, pack(source, tmp_path / f"{name}.nemo")).status_code == 201
+    assert upload(cluster, name, pack(source, tmp_path / f"{name}.nemo")).status_code == 201
     return sentencepiece.SentencePieceProcessor(str(next(source.glob("*.model")))).encode
 
 
 def chat(cluster, name, **fields):
-    body = {
-        "model": name,
-        "messages": QUESTION,
-        "temperature": 0,
-        "max_tokens": 200,
-        "return_token_ids": True,
-        **fields,
-    }
-    return cluster.http.post("/v1/chat/completions", json=body).json()
+    body = {"model": name, "messages": QUESTION, "temperature": 0, "max_tokens": 200, "return_token_ids": True}
+    return cluster.http.post("/v1/chat/completions", json=body | fields).json()
 
 
-def test_an_adapters_own_prompt_format_bos_and_stops(cluster, folder, tmp_path):
+def test_a_base_with_no_chat_template_refuses_a_chat(cluster):
     assert "chat template" in chat(cluster, "llama")["error"]["message"]
 
-    encode = upload_in_format(
-        cluster, tmp_path, "qa", {"train_ds": {"prompt_template": "Q: {input} A: {output}", "add_bos": True}}
-    )
-    assert chat(cluster, "llama:qa")["prompt_token_ids"] == [1, *encode("Q: Why? A:")]
-    prompts = {
-        name: generate(cluster, name, "Why?")["choices"][0]["prompt_token_ids"] for name in ("llama", "llama:qa")
-    }
-    assert prompts == {"llama": encode("Why?"), "llama:qa": [1, *encode("Why?")]}
 
-    upload_in_format(cluster, tmp_path, "chatty", {"chat": True, "chat_prompt_tokens": MARKERS})
-    stopped, unstopped = chat(cluster, "llama:chatty"), chat(cluster, "llama:chatty", ignore_eos=True)
+def test_an_adapter_has_its_own_prompt_template_and_bos(cluster, tmp_path):
+    def prompt_ids(name):
+        return generate(cluster, name, "Why?")["choices"][0]["prompt_token_ids"]
+
+    data = {"train_ds": {"prompt_template": "Q: {input} A: {output}", "add_bos": True}}
+    encode = upload_with_data_config(cluster, tmp_path, "qa", data)
+    assert chat(cluster, "llama:qa")["prompt_token_ids"] == [1, *encode("Q: Why? A:")]
+    assert prompt_ids("llama") == encode("Why?")
+    assert prompt_ids("llama:qa") == [1, *encode("Why?")]
+
+
+def test_an_adapter_has_its_own_chat_markers_and_stops_at_the_next_turn(cluster, tmp_path):
+    encode = upload_with_data_config(cluster, tmp_path, "chatty", {"chat": True, "chat_prompt_tokens": CHAT_MARKERS})
+    stopped = chat(cluster, "llama:chatty")
+    unstopped_text = chat(cluster, "llama:chatty", ignore_eos=True)["choices"][0]["message"]["content"]
     assert stopped["prompt_token_ids"] == encode("[System:eUser:Why?eAssistant:")
     assert stopped["choices"][0]["stop_reason"] == "e"
-    assert (
-        stopped["choices"][0]["message"]["content"] == unstopped["choices"][0]["message"]["content"].partition("e")[0]
-    )
+    assert stopped["choices"][0]["message"]["content"] == unstopped_text.partition("e")[0]
 
 
-def test_uploads_are_guarded(cluster, folder, tmp_path):
-    before = sorted(cluster.folder.rglob("*.nemo"))
-    assert [
-        put(cluster, "x", LORA.path, headers).status_code for headers in ({}, {"Authorization": "Bearer second"})
-    ] == [401, 401]
-    for name in ("..%2Fescape", "%2E%2E", ".hidden", "a%00b", "a%2Fb", "x" * 200):
-        assert put(cluster, name, LORA.path).status_code == 400, name
-    broken = put(cluster, "two", Reference("atlas-json").path)
-    assert (broken.status_code, "another architecture" in broken.text) == (422, True)
-    endless = (bytes(2**19) for _ in range(7))
-    assert cluster.http.put("/v1/models/llama/adapters/x", content=endless, headers=ADMIN).status_code == 413
-    assert (sorted(cluster.folder.rglob("*.nemo")), list(folder.glob(".*"))) == (before, [])
-    cluster.assert_greedy("llama:two", LORA_TP2)
+class TestRefusedUploads:
+    @pytest.fixture(autouse=True)
+    def no_file_is_left(self, cluster, adapter_dir):
+        before = sorted(cluster.folder.rglob("*.nemo"))
+        yield
+        assert sorted(cluster.folder.rglob("*.nemo")) == before
+        assert list(adapter_dir.glob(".*")) == []
 
-    assert [cluster.http.delete("/v1/models/llama/adapters/two", headers=ADMIN).status_code for _ in range(2)] == [
-        200,
-        404,
-    ]
-    assert {cluster.complete("llama:two", "x").status_code for _ in range(6)} == {404}
-    assert not (folder / "two").exists()
+    @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer second"}], ids=["no key", "part of a key"])
+    def test_an_upload_needs_an_admin_key(self, cluster, headers):
+        assert upload(cluster, "x", LORA.path, headers).status_code == 401
+
+    def test_a_name_must_be_a_plain_file_name(self, cluster):
+        for name in ("..%2Fescape", "%2E%2E", ".hidden", "a%00b", "a%2Fb", "x" * 200):
+            assert upload(cluster, name, LORA.path).status_code == 400, name
+
+    def test_a_broken_replacement_leaves_the_adapter_as_it_was(self, cluster):
+        response = upload(cluster, "two", FOR_ANOTHER_BASE.path)
+        assert response.status_code == 422, response.text
+        assert "another architecture" in response.text
+        cluster.assert_greedy("llama:two", LORA_TP2)
+
+    def test_a_body_of_undeclared_length_is_cut_off_at_the_limit(self, cluster):
+        pieces = (bytes(2**19) for _ in range(7))
+        assert cluster.http.put("/v1/models/llama/adapters/x", content=pieces, headers=ADMIN).status_code == 413
 
 
-def test_adapters_are_served_while_the_converter_is_replaced(cluster, folder):
+def test_a_deleted_adapter_is_gone_from_every_ingress_and_from_the_folder(cluster, adapter_dir):
+    def delete():
+        return cluster.http.delete("/v1/models/llama/adapters/deleted", headers=ADMIN)
+
+    LORA_TP2.unpacked(adapter_dir / "deleted")
+    wait_until_served(cluster, "llama:deleted")
+    cluster.assert_greedy("llama:deleted", LORA_TP2)
+
+    assert delete().status_code == 200
+    assert delete().status_code == 404
+    assert {cluster.complete("llama:deleted", "x").status_code for _ in range(6)} == {404}
+    assert not (adapter_dir / "deleted").exists()
+
+
+def test_adapters_are_served_while_the_converter_is_replaced(cluster, adapter_dir, overwritten_adapter):
     (converter,) = cluster.processes("ray::ServeReplica:llama:Converter")
     converter.kill()
-    cluster.assert_greedy("llama:one", LORA)
-    shutil.copy(LORA_TP2.path, folder / "after.nemo")
-    wait_until_served(cluster, "llama:after")
-    cluster.assert_greedy("llama:one", LORA)  # Its file is still junk.
-
-
-@pytest.mark.slow
-def test_a_resumed_stream_stays_on_the_version_it_began_with(cluster, folder, tmp_path):
-    model = {
-        "checkpoint": str(ZARR.path),
-        "adapter_dir": str(tmp_path / "adapters"),
-        "autoscaling": {"min_replicas": 2},
-    }
-    cluster.deploy(ingress=INGRESS)
-    cluster.deploy(ingress=INGRESS, builder="tests.support.fake_engine:build_model", llama=model)
-    cluster.wait_for_replicas("llama", 2)
-    old = put(cluster, "a", LORA.path).json()["version"]
-    with cluster.stream("llama:a", max_tokens=8, user=str(tmp_path / "gate")) as stream:
-        received = [next(stream)]
-        for _ in range(6):  # Each goes where the adapter already is. From eight on, it would count as common.
-            with cluster.stream("llama:a") as other:
-                assert next(other)["pid"] == received[0]["pid"]
-        assert put(cluster, "a", LORA_TP2.path).json()["version"] != old
-        next(replica for replica in cluster.replicas("llama") if replica.pid == received[0]["pid"]).kill()
-        (tmp_path / "gate").touch()
-        received += stream
-    assert text_of(received) == "0 1 2 3 4 5 6 7 "
-    assert len({event["pid"] for event in received[:-1]}) == 2
-    assert {event["engine_model"][0] for event in received[:-1]} == {old}
-
-
-@pytest.mark.slow
-def test_at_tp2_pp2(cluster, folder, in_peft, tmp_path):
-    late = edit_adapter_weights(
-        LORA.unpacked(tmp_path / "late"), lambda state: {k: v for k, v in state.items() if ".1." in k}
-    )
-    edit_config(late, data={"train_ds": {"add_bos": False}})
-    adapters = {"one": str(LORA.path), "two": str(LORA_TP2.path), "late": str(late)}
-    layout = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "engine": {"max_loras": 2}}
-    cluster.deploy(
-        ingress=INGRESS, big={"checkpoint": str(ZARR.path), "dtype": "float32", "adapters": adapters, **layout}
-    )
-    assert_greedy_at_once(cluster, {"big": ZARR, "big:one": LORA, "big:two": LORA_TP2})
-    prompt = ZARR.expected["prompts"][0]
-    (choice,) = generate(cluster, "big:late", prompt["prompt"])["choices"]  # It lies wholly on the second stage.
-    assert choice["prompt_token_ids"] == prompt["input_ids"][1:]
-    assert in_peft(late, choice["prompt_token_ids"], choice["token_ids"])
+    cluster.assert_greedy(overwritten_adapter, LORA)
+    shutil.copy(LORA_TP2.path, adapter_dir / "after.nemo")
+    wait_until_served(cluster, "llama:after")  # Only the new Converter can have found it.
+    cluster.assert_greedy(overwritten_adapter, LORA)  # Its file is junk, so this version comes from the cache's record.

@@ -15,7 +15,7 @@ TWO_STAGES = {"device": "cpu", "pipeline_parallel_size": 2, "max_retries": 0}  #
 
 @pytest.fixture
 def replica(cluster):
-    """A replica over two nodes, and two nodes to spare. Gives the replica's own node, and the distant one."""
+    """A replica over two nodes, and two nodes to spare. Gives the ids of its own node and of the distant one."""
     nodes = [cluster.add_node(num_cpus=1, num_gpus=0) for _ in range(4)]
     cluster.deploy(builder="tests.support.fake_engine:build_model", llama=TWO_STAGES)
     cluster.wait_for_replicas("llama", 1)
@@ -23,10 +23,8 @@ def replica(cluster):
     own = next(node.node_id for node in nodes if node.all_processes["raylet"][0].process.pid == process.ppid())
     (distant,) = nodes_in_use(cluster) - {own}
     yield own, distant
-    cluster.deploy()
-    wait_for(lambda: not cluster.placement_groups())
-    for node in nodes:
-        cluster.nodes.remove_node(node)
+    cluster.remove_models()
+    cluster.remove_nodes(nodes)
 
 
 def nodes_in_use(cluster):

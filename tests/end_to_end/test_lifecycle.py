@@ -1,15 +1,21 @@
-"""Placement, failures, scaling and updates on a real Ray cluster with logical devices and the counting engine."""
+"""Placement, failures, scaling and updates on a real Ray cluster with logical devices and the counting engine.
+
+Each test deploys models under names of its own, which removes those of the test before. A test that changes the nodes
+or the ingress has a fixture that puts them back.
+"""
 
 import contextlib
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import httpx
 import psutil
 import pytest
 import ray
 
 from tests.support.fake_engine import counted
-from tests.support.ray_cluster import alive, free_port, janitors_of, text_of, wait_for
+from tests.support.ray_cluster import alive, free_port, janitors_of, kill_all, text_of, wait_for, wait_until_ended
 from tests.support.references import ATLAS, ZARR, Reference, run_cli
 
 pytestmark = pytest.mark.slow
@@ -28,6 +34,7 @@ def nodes(cluster):
 
 
 def describe(cluster, name):
+    """What the fake engine knows of its replica: its process, its options, its devices and its placement group."""
     response = cluster.http.post("/tokenize", json={"model": name})
     assert response.status_code == 200, response.text
     return response.json()
@@ -43,6 +50,20 @@ def status(cluster):
     return cluster.http.get("/status").json()
 
 
+def wait_for_error(cluster, name, words):
+    return cluster.wait_until(name, lambda model: words in (model["last_error"] or ""))
+
+
+def ingresses(cluster):
+    return cluster.processes("ray::ServeReplica:nemoserve")
+
+
+@pytest.fixture
+def running_ingress(cluster):
+    if not cluster.http_is_up():
+        cluster.deploy()
+
+
 def test_placement_on_gpus_and_neuron(cluster, capsys):
     group = {"device": "cuda", "tensor_parallel_size": 2, "pipeline_parallel_size": 2, "accelerator_type": "H100"}
     cluster.deploy(
@@ -51,9 +72,9 @@ def test_placement_on_gpus_and_neuron(cluster, capsys):
     facts = describe(cluster, "group")
     assert [bundle["GPU"] for bundle in facts["bundles"].values()] == [2, 2]
     assert len(set(facts["nodes"].values())) == 2
-    assert {"quantization": "fp8", "tensor_parallel_size": 2, "pipeline_parallel_size": 2}.items() <= facts[
-        "options"
-    ].items()
+    assert facts["options"]["quantization"] == "fp8"
+    assert facts["options"]["tensor_parallel_size"] == 2
+    assert facts["options"]["pipeline_parallel_size"] == 2
     neuron = describe(cluster, "trainium")
     assert neuron["devices"]["NEURON_VISIBLE_DEVICES"] == "0,1"
     assert "NEURON_RT_VISIBLE_CORES" not in neuron["devices"]
@@ -68,7 +89,8 @@ def test_placement_on_gpus_and_neuron(cluster, capsys):
     assert waiting["resources"]["needed"] == {"GPU": 2}
     cluster.wait_until("pair", lambda model: model["resources"]["available"] == {"GPU": 1.7})
     refusal = cluster.complete("pair")
-    assert (refusal.status_code, "Retry-After" in refusal.headers) == (503, True)
+    assert refusal.status_code == 503
+    assert "Retry-After" in refusal.headers
     assert "needs 2 GPU on one node" in refusal.text
     assert "needs 2 GPU on one node" in run_cli(capsys, "status", "--url", cluster.url)[1]
     assert cluster.http.get("/ready").status_code == 503
@@ -100,12 +122,14 @@ def test_a_model_that_cannot_start_says_why_and_harms_no_other(cluster, tmp_path
     cluster.wait_for_phase("unseen", "idle")
     shutil.rmtree(tmp_path / "cache")
     message = cluster.complete("unseen").json()["error"]["message"]
-    assert all(part in message for part in ("The node", str(tmp_path / "cache"), "every node mounts"))
+    for part in ("The node", str(tmp_path / "cache"), "every node mounts"):
+        assert part in message
     assert answer(cluster, "good") == counted(4)
-    assert [cluster.http.get(path).status_code for path in ("/health", "/ready")] == [200, 503]
+    assert cluster.http.get("/health").status_code == 200
+    assert cluster.http.get("/ready").status_code == 503
 
 
-def test_from_zero_through_a_burst_and_back(cluster, tmp_path):
+def test_a_model_scales_from_zero_sheds_a_burst_and_scales_back(cluster, tmp_path):
     scaling = {"min_replicas": 0, "max_replicas": 2, **QUICK}
     cluster.deploy(
         builder=FAKE, elastic={"autoscaling": scaling, "engine": {"max_num_seqs": 2}, "max_queued_requests": 3}
@@ -114,23 +138,25 @@ def test_from_zero_through_a_burst_and_back(cluster, tmp_path):
     wait_for(lambda: not cluster.placement_groups())
     gate = tmp_path / "gate"
     with ThreadPoolExecutor(8) as pool:
-        held = [pool.submit(answer, cluster, "elastic", user=str(gate)) for _ in range(3)]
+        waiting = [pool.submit(answer, cluster, "elastic", user=str(gate)) for _ in range(3)]
         cluster.wait_for_replicas("elastic", 2)
         replicas = cluster.replicas("elastic")
-        held += [pool.submit(answer, cluster, "elastic", user=str(gate)) for _ in range(4)]
-        cluster.wait_until("elastic", lambda model: (model["in_flight"], model["queued"]) == (7, 3))
+        waiting += [pool.submit(answer, cluster, "elastic", user=str(gate)) for _ in range(4)]
+        cluster.wait_until("elastic", lambda model: model["in_flight"] == 7 and model["queued"] == 3)
         shed = [cluster.complete("elastic") for _ in range(50)]
-        assert {(response.status_code, response.headers["Retry-After"]) for response in shed} == {(429, "1")}
+        assert {response.status_code for response in shed} == {429}
+        assert {response.headers["Retry-After"] for response in shed} == {"1"}
         assert all(map(alive, replicas))
         gate.touch()
-        assert [each.result() for each in held] == [counted(4)] * 7
+        assert [request.result() for request in waiting] == [counted(4)] * 7
     cluster.wait_for_replicas("elastic", 0)
     wait_for(lambda: ray.available_resources().get("CPU") == 3 and not cluster.placement_groups())
 
 
-def test_updates(cluster, tmp_path):
+def test_updates_cut_no_stream_and_broken_ones_leave_the_old_version_serving(cluster, tmp_path):
     cluster.deploy(builder=FAKE, changing={}, bystander={})
-    old, bystander = describe(cluster, "changing"), describe(cluster, "bystander")
+    old = describe(cluster, "changing")
+    bystander = describe(cluster, "bystander")
     wait_for(lambda: len(cluster.placement_groups()) == 2)
 
     # With a device to spare, the old replica serves until the new one is ready, and then finishes its stream.
@@ -146,23 +172,20 @@ def test_updates(cluster, tmp_path):
         cluster.wait_until("changing", lambda model: model["replicas"]["stopping"] == 1)
         (tmp_path / "gate").touch()
         received += stream
-    assert (text_of(received), received[-1]) == (counted(8), "[DONE]")
+    assert text_of(received) == counted(8)
+    assert received[-1] == "[DONE]"
     cluster.wait_for_replicas("changing", 1)
 
     # A broken update leaves the old version serving, and even replaced when it dies.
     good = describe(cluster, "changing")
     cluster.deploy(keep=True, builder=FAKE, changing={"checkpoint": str(tmp_path / "absent.nemo")})
-    assert (
-        cluster.wait_until("changing", lambda model: "absent.nemo" in (model["last_error"] or ""))["phase"] == "ready"
-    )
+    assert wait_for_error(cluster, "changing", "absent.nemo")["phase"] == "ready"
     cluster.replicas("changing")[0].kill()
     assert describe(cluster, "changing")["options"] == good["options"]
 
     # So does one whose engine cannot start.
     cluster.deploy(keep=True, builder=FAKE, changing={"engine": {"fail": "a bad option"}})
-    assert (
-        cluster.wait_until("changing", lambda model: "a bad option" in (model["last_error"] or ""))["phase"] == "ready"
-    )
+    assert wait_for_error(cluster, "changing", "a bad option")["phase"] == "ready"
     assert describe(cluster, "changing")["options"] == good["options"]
 
     # With no room beside the old replica, it goes first.
@@ -171,13 +194,19 @@ def test_updates(cluster, tmp_path):
     assert describe(cluster, "bystander")["pid"] == bystander["pid"]
 
 
+@pytest.fixture
+def l4_nodes(cluster):
+    """Two further nodes with one GPU each, by the process id of their raylet."""
+    nodes = [cluster.add_node(num_cpus=0, num_gpus=1, resources={"accelerator_type:L4": 1}) for _ in range(2)]
+    yield {node.all_processes["raylet"][0].process.pid: node for node in nodes}
+    cluster.remove_models()
+    cluster.remove_nodes(nodes)
+
+
 @pytest.mark.parametrize("power", ["on", "off"])
-def test_losing_a_converter_or_a_node(cluster, tmp_path, power):
-    kind = f"L4-{power}"
-    added = [cluster.add_node(num_cpus=0, num_gpus=1, resources={f"accelerator_type:{kind}": 1}) for _ in range(2)]
-    nodes = {node.all_processes["raylet"][0].process.pid: node for node in added}
+def test_losing_a_converter_or_a_node_fails_no_request(cluster, l4_nodes, tmp_path, power):
     name = f"pair-{power}"
-    args = {"device": "cuda", "accelerator_type": kind, "autoscaling": {"min_replicas": 2}}
+    args = {"device": "cuda", "accelerator_type": "L4", "autoscaling": {"min_replicas": 2}}
     cluster.deploy(builder=FAKE, **{name: args})
     cluster.wait_for_replicas(name, 2)
     (converter,) = cluster.processes(f"ray::ServeReplica:{name}:Converter")
@@ -194,15 +223,16 @@ def test_losing_a_converter_or_a_node(cluster, tmp_path, power):
             raylet.suspend()
             replica.suspend()
         else:
-            cluster.nodes.remove_node(nodes[raylet.pid], allow_graceful=False)
-            wait_for(lambda: not alive(replica))
+            cluster.nodes.remove_node(l4_nodes[raylet.pid], allow_graceful=False)
+            wait_until_ended([replica])
         (tmp_path / "gate").touch()
         received += stream
     if power == "off":
         assert alive(replica)
         replica.kill()
-        cluster.nodes.remove_node(nodes[raylet.pid], allow_graceful=False)
-    assert (text_of(received), received[-1]) == (counted(8), "[DONE]")
+        cluster.nodes.remove_node(l4_nodes[raylet.pid], allow_graceful=False)
+    assert text_of(received) == counted(8)
+    assert received[-1] == "[DONE]"
     assert received[-2]["pid"] != replica.pid
     assert len({event["created"] for event in received[:-1]}) == 1
     assert cluster.wait_until(name, lambda model: model["resources"])["phase"] == "ready"
@@ -214,25 +244,33 @@ def test_large_bodies_pass_both_ways(cluster):
     assert response.json()["choices"][0]["text"] == counted(800_000)
 
 
-def test_the_ingress_scales_out_with_load_and_in_again(cluster, tmp_path):
-    def ingresses():
-        return len(cluster.processes("ray::ServeReplica:nemoserve"))
+@pytest.fixture
+def default_ingress_afterwards(cluster):
+    """For a test that gives the ingress other `args`, so that the next one does not begin amid its replacement."""
+    yield
+    changed = ingresses(cluster)
+    cluster.deploy()
+    wait_until_ended(changed)
+    wait_for(lambda: len(ingresses(cluster)) == 1 and cluster.http_is_up())
 
+
+@pytest.mark.usefixtures("default_ingress_afterwards")
+def test_the_ingress_scales_out_with_load_and_in_again(cluster, tmp_path):
     scaling = {"max_replicas": 2, "target_ongoing_requests": 2, **QUICK}
     cluster.deploy(builder=FAKE, ingress={"args": {"autoscaling": scaling}}, busy={})
     cluster.wait_for_replicas("busy", 1)
-    wait_for(lambda: ingresses() == 1)
+    wait_for(lambda: len(ingresses(cluster)) == 1)
     with ThreadPoolExecutor(8) as pool:
-        held = [pool.submit(answer, cluster, "busy", user=str(tmp_path / "gate")) for _ in range(8)]
+        waiting = [pool.submit(answer, cluster, "busy", user=str(tmp_path / "gate")) for _ in range(8)]
         try:
             cluster.wait_until("busy", lambda model: model["in_flight"] > 0)
-            wait_for(lambda: ingresses() == 2 and status(cluster)["ingress_replicas"] == 2)
+            wait_for(lambda: len(ingresses(cluster)) == 2 and status(cluster)["ingress_replicas"] == 2)
             # HAProxy sends these to the new one, which holds nothing itself.
             wait_for(lambda: {cluster.models()["busy"]["in_flight"] for _ in range(10)} == {8}, cluster.models, 60)
         finally:
             (tmp_path / "gate").touch()
-        assert [each.result() for each in held] == [counted(4)] * 8
-    wait_for(lambda: ingresses() == 1)
+        assert [request.result() for request in waiting] == [counted(4)] * 8
+    wait_for(lambda: len(ingresses(cluster)) == 1)
     assert answer(cluster, "busy") == counted(4)
 
 
@@ -247,13 +285,13 @@ def test_the_base_is_answered_while_requests_wait_for_a_slot_and_scaling_counts_
     gate = tmp_path / "gate"
     with ThreadPoolExecutor(9) as pool:
         try:
-            held = [pool.submit(answer, cluster, f"slots:{name}", user=str(gate)) for name in list(adapters) * 4]
+            waiting = [pool.submit(answer, cluster, f"slots:{name}", user=str(gate)) for name in list(adapters) * 4]
             cluster.wait_until("slots", lambda model: model["in_flight"] == 8)
             assert pool.submit(answer, cluster, "slots").result(60) == counted(4)
             wait_for(lambda: cluster.models()["slots"]["replicas"]["target"] == 2, cluster.models, 60)
         finally:
             gate.touch()
-        assert [each.result() for each in held] == [counted(4)] * 8
+        assert [request.result() for request in waiting] == [counted(4)] * 8
 
 
 def test_while_the_controller_is_silent_replicas_serve_and_waits_end(cluster):
@@ -280,23 +318,31 @@ def test_while_the_controller_is_silent_replicas_serve_and_waits_end(cluster):
 
 
 @pytest.mark.parametrize("header", ["X-Request-Id", "X-Request-Timeout-Seconds", "serve_multiplexed_model_id"])
+@pytest.mark.usefixtures("running_ingress")
 def test_a_header_that_is_not_utf8_is_dropped(cluster, header):
-    if not cluster.http_is_up():
-        cluster.deploy(builder=FAKE)
+    def answers_at(url):
+        with contextlib.suppress(httpx.TransportError):
+            return cluster.http.get(f"{url}/v1/models").status_code == 200
+        return False
+
     for url in (cluster.url, FALLBACK_PROXY):
+        wait_for(partial(answers_at, url), timeout=120)
         response = cluster.http.get(f"{url}/v1/models", headers={header: b"caf\xe9"})
         assert response.status_code == 200
         assert response.headers["x-request-id"].isascii()
 
 
+@pytest.mark.usefixtures("running_ingress")
 def test_a_killed_haproxy_is_replaced(cluster):
-    if not cluster.http_is_up():
-        cluster.deploy(builder=FAKE)
     (manager,) = cluster.processes("ray::HAProxyManager")
-    for haproxy in manager.children():
+
+    def manager_was_given_up():
+        # Each time anew: just after a deploy, a reload may start another HAProxy under the same manager.
         with contextlib.suppress(psutil.NoSuchProcess):
-            haproxy.kill()
-    wait_for(lambda: not alive(manager))
+            kill_all(manager.children())
+        return not alive(manager)
+
+    wait_for(manager_was_given_up)
     wait_for(cluster.http_is_up)
 
 
@@ -305,7 +351,8 @@ def test_a_request_that_kills_replicas_is_given_up(cluster):
     cluster.wait_for_replicas("trio", 3)
     replicas = cluster.replicas("trio")
     response = cluster.complete("trio", "poison")
-    assert (response.status_code, response.json()["error"]["code"]) == (503, "replica_lost")
+    assert response.status_code == 503
+    assert response.json()["error"]["code"] == "replica_lost"
     assert any(map(alive, replicas))
     assert answer(cluster, "trio") == counted(4)
 
@@ -315,7 +362,7 @@ def test_a_source_that_is_down_is_waited_for(cluster):
     from moto.server import ThreadedMotoServer
 
     port = free_port()
-    cluster.deploy(builder=FAKE)
+    cluster.deploy()
     credentials = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
     environment = credentials | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}", "AWS_MAX_ATTEMPTS": "1"}
     bucket = "down-at-first"

@@ -44,6 +44,8 @@ def pod_resources(resource):
 
 
 class Pods(RayCluster):
+    """A cluster with one node for each pod that a RayService starts with."""
+
     def start(self, resource):
         self.written = config_of(resource)
         self.args = models_of(self.written)
@@ -64,12 +66,15 @@ class Pods(RayCluster):
 
     def place_in_turn(self, models):
         """The worker groups that each model's replica lands on. None for one that finds no room."""
-        nodes, made, landed = live_nodes(), [], {}
+        nodes = live_nodes()
+        made = []
+        landed = {}
         try:
             for name, args in models.items():
                 placement = plan_placement(args, args.device, nodes)
-                made.append(ray.util.placement_group(placement.bundles, placement.strategy))
-                landed[name] = self.groups_holding(made[-1]) if made[-1].wait(PLACING_S) else None
+                group = ray.util.placement_group(placement.bundles, placement.strategy)
+                made.append(group)
+                landed[name] = self.groups_holding(group) if group.wait(PLACING_S) else None
         finally:
             for placement_group in made:
                 ray.util.remove_placement_group(placement_group)
@@ -121,7 +126,7 @@ def test_serve_puts_the_ingress_and_the_replicas_on_their_own_pods(pods):
         assert landed == ["cpu-1-for-1", "cuda-1", "cuda-2", "cuda-2", "ingress"]
     finally:
         pods.deploy(ingress=ingress)
-        wait_for(lambda: len(pods.placement_groups()) == 1)
+        wait_for(lambda: len(pods.placement_groups()) == 1)  # The ingress stays, on a pod that no model wants.
 
 
 @pytest.mark.parametrize("flags", [[], ["--batch", "/cache/in.jsonl", "/cache/out.jsonl"]], ids=["service", "batch"])

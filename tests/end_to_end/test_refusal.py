@@ -21,6 +21,8 @@ LONGER_THAN_SERVES_PATIENCE_S = 18  # By default it gives a proxy three tries of
 
 
 class Service(Terminal):
+    """A service on all addresses, so that its ingress needs keys, with one model on the fake engine."""
+
     def write_config(self, **ingress_args):
         config = single_model_config("m", {}, "0.0.0.0", self.port, self.grpc_port, **ingress_args)
         config["applications"][1] |= {
@@ -39,12 +41,15 @@ class Service(Terminal):
     def status_of(self, path):
         with contextlib.suppress(httpx.TransportError):
             return self.http.get(path, timeout=5).status_code
+        return None
 
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
-    folder, service = tmp_path_factory.mktemp("refusal"), Service()
-    service.config, service.grpc_port = folder / "config.yaml", free_port()
+    folder = tmp_path_factory.mktemp("refusal")
+    service = Service()
+    service.config = folder / "config.yaml"
+    service.grpc_port = free_port()
     service.write_config()
     service.start([BIN / "serve", "run", service.config], folder, NEMOSERVE_API_KEYS="", RAY_AUTH_MODE="disabled")
     try:

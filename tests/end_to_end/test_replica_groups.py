@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import ray
 
-from tests.support.ray_cluster import alive, text_of, wait_for
+from tests.support.ray_cluster import alive, text_of, wait_for, wait_until_ended
 from tests.support.references import TRAINED, Reference
 
 slow = pytest.mark.slow
@@ -30,29 +30,26 @@ def model(reference=TRAINED, tp=1, pp=1, **more):
     return {"checkpoint": str(reference.path), "dtype": "float32", **layout, **more}
 
 
-def clear(cluster):
-    cluster.deploy()
-    wait_for(lambda: not cluster.placement_groups())
-
-
 def nodes_used(cluster):
     (group,) = cluster.placement_groups()  # The engine asked for none of its own.
     return set(group["bundles_to_node_id"].values())
 
 
 def free_resources():
-    """Less the object store, which is never at rest, and the head's label, by which a model's Converter is placed."""
+    """What is free, except the object store, which is never at rest, and the head's label, which a Converter takes."""
     unsteady = ("object_store_memory", "node:__internal_head__")
     return {name: amount for name, amount in ray.available_resources().items() if name not in unsteady}
 
 
 def engine_segments():
+    """The names of the shared memory segments on this machine, except those of Ray's object store."""
     return {name for name in os.listdir("/dev/shm") if not name.startswith("plasma")}
 
 
 def a_distant_worker(cluster):
-    """One on the node that the replica is not on, and all of the replica's processes."""
-    (replica,), workers = cluster.replicas("llama"), cluster.processes("ray::CpuWorker")
+    """A worker on the node that the replica is not on, and the list of the replica and all its workers."""
+    (replica,) = cluster.replicas("llama")
+    workers = cluster.processes("ray::CpuWorker")
     return next(worker for worker in workers if worker.ppid() != replica.ppid()), [replica, *workers]
 
 
@@ -66,9 +63,8 @@ def add_node(cluster):
         return nodes[-1]
 
     yield add
-    clear(cluster)
-    for node in nodes:
-        cluster.nodes.remove_node(node)
+    cluster.remove_models()
+    cluster.remove_nodes(nodes)
 
 
 @pytest.fixture
@@ -91,17 +87,19 @@ def test_stages_span_two_nodes_and_the_distant_one_is_watched(cluster, add_node)
         received = [next(stream)]
         worker.kill()
         received += stream
-    assert (text_of(received), received[-1]) == (undisturbed, "[DONE]")
+    assert text_of(received) == undisturbed
+    assert received[-1] == "[DONE]"
     status = cluster.wait_until("llama", lambda model: model["last_error"])
-    assert (status["resumed"], "died" in status["last_error"]) == (1, True), status
-    wait_for(lambda: not any(map(alive, family)), lambda: list(filter(alive, family)))
+    assert status["resumed"] == 1
+    assert "died" in status["last_error"]
+    wait_until_ended(family)
 
     # It hangs while nothing is being asked.
     worker, family = a_distant_worker(cluster)
     worker.send_signal(signal.SIGSTOP)
     status = cluster.wait_until("llama", lambda model: model["last_error"] != status["last_error"])
     assert "suspended" in status["last_error"]
-    wait_for(lambda: not any(map(alive, family)), lambda: list(filter(alive, family)))
+    wait_until_ended(family)
 
 
 def assert_a_refused_adapter_harms_nothing(cluster):
@@ -122,35 +120,43 @@ def assert_a_refused_adapter_harms_nothing(cluster):
 
 
 @pytest.mark.parametrize(
-    ("tp", "pp"), [*(pytest.param(*each, marks=slow) for each in [(1, 1), (2, 1), (1, 2)]), (2, 2)]
+    ("tp", "pp"),
+    [pytest.param(1, 1, marks=slow), pytest.param(2, 1, marks=slow), pytest.param(1, 2, marks=slow), (2, 2)],
 )
 def test_layout_gives_the_reference_tokens_and_a_kill_leaves_nothing(cluster, one_node, tp, pp):
-    segments = engine_segments()
+    segments_before = engine_segments()
     cluster.deploy(llama=model(tp=tp, pp=pp, adapters={"tuned": str(TUNED.path)}))
     cluster.assert_greedy("llama", TRAINED)
     assert_a_refused_adapter_harms_nothing(cluster)
     assert len(nodes_used(cluster)) == 1
 
-    (replica,), (group,) = cluster.replicas("llama"), cluster.placement_groups()
+    (replica,) = cluster.replicas("llama")
+    (group,) = cluster.placement_groups()
     workers = cluster.processes("ray::CpuWorker")
     assert len(workers) == (tp * pp if tp * pp > 1 else 0)
     family = [replica, *replica.children(recursive=True), *workers]
-    held = engine_segments() - segments
-    assert held or tp == 1
+    own_segments = engine_segments() - segments_before
+    if tp > 1:
+        assert own_segments
     if (tp, pp) == (1, 2):
         workers[-1].kill()
         cluster.wait_until("llama", lambda model: "A replica was replaced" in (model["last_error"] or ""))
     else:
         replica.kill()
-    wait_for(lambda: not any(map(alive, family)), lambda: list(filter(alive, family)))
-    wait_for(lambda: not held & engine_segments(), lambda: held & engine_segments(), timeout=60)
-    wait_for(lambda: group["name"] not in [each["name"] for each in cluster.placement_groups()])
+    wait_until_ended(family)
+    wait_for(lambda: not own_segments & engine_segments(), lambda: own_segments & engine_segments(), timeout=60)
+    wait_for(lambda: group["name"] not in [other["name"] for other in cluster.placement_groups()])
 
 
 @slow
-def test_from_zero_to_two_and_back(cluster, one_node):
+def test_a_model_scales_from_zero_to_two_and_gives_everything_back(cluster, one_node):
     cluster.deploy()  # The ingress is up, and holds its share.
-    free = wait_for(lambda: (free := free_resources()).get("CPU") == 4 and free)
+
+    def with_every_cpu_free():
+        resources = free_resources()
+        return resources if resources.get("CPU") == 4 else None
+
+    free = wait_for(with_every_cpu_free)
     scaling = {"min_replicas": 0, "max_replicas": 2, "target_ongoing_requests": 2, "downscale_delay_s": 5}
     cluster.deploy(llama=model(autoscaling=scaling))
     cluster.wait_for_phase("llama", "idle")
@@ -178,7 +184,8 @@ def test_from_zero_to_two_and_back(cluster, one_node):
 def test_an_update_cuts_no_stream_and_a_burst_restarts_nothing(cluster, one_node):
     cluster.deploy(llama=model(max_retries=0))  # So that a stream that was cut cannot go on elsewhere.
     cluster.wait_for_replicas("llama", 1)
-    (old,), prompt = cluster.replicas("llama"), TRAINED.expected["prompts"][0]
+    (old,) = cluster.replicas("llama")
+    prompt = TRAINED.expected["prompts"][0]
     request = {"prompt": prompt["input_ids"], "max_tokens": 450, "ignore_eos": True}
 
     def stream_until_replaced():
@@ -199,7 +206,8 @@ def test_an_update_cuts_no_stream_and_a_burst_restarts_nothing(cluster, one_node
         (new,) = cluster.replicas("llama")
         assert new != old
         burst = list(pool.map(lambda _: cluster.complete("llama", **request), range(32)))
-    assert {(each.status_code, each.headers.get("Retry-After")) for each in burst} == {(200, None), (429, "1")}
+    statuses_and_delays = {(response.status_code, response.headers.get("Retry-After")) for response in burst}
+    assert statuses_and_delays == {(200, None), (429, "1")}
     assert cluster.replicas("llama") == [new]
 
 

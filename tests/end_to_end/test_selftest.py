@@ -1,9 +1,6 @@
-"""`nemoserve selftest` on a cluster that is serving, and with faults put in. test_package.py runs it in parallel."""
+"""`nemoserve selftest` on a cluster that is serving, as it is and with faults put in."""
 
-import contextlib
 import json
-import os
-import signal
 import sys
 from pathlib import Path
 
@@ -12,35 +9,17 @@ import pytest
 import ray
 from ray.experimental import internal_kv
 
-from tests.end_to_end.selftest_runs import ALL_PASSED, OwnDisk, SelftestRun
+from tests.end_to_end.selftest_runs import ALL_PASSED, SABOTAGED, OwnDisk, SelftestRun
 from tests.support.fake_engine import counted
 from tests.support.installing import installed_wheel
-from tests.support.ray_cluster import alive, text_of, wait_for
+from tests.support.ray_cluster import kill_all, text_of, wait_for
 
 pytestmark = pytest.mark.slow
-
-SABOTAGED = [sys.executable, "-P", Path(__file__).with_name("sabotage.py")]
-
-
-def test_broken_weights_fail_and_ctrl_c_leaves_nothing_behind(tmp_path):
-    with SelftestRun(tmp_path, [*SABOTAGED, "weights", "selftest"]) as run:
-        run.wait(until=lambda: "triton" in run.results)
-        os.killpg(run.process.pid, signal.SIGINT)
-        run.wait()
-
-        assert run.results["start"] == "passed"
-        assert run.results["tokens"] == "FAILED"
-        assert "Rounding explains" in run.stdout
-        assert run.results["batch"] == "skipped"
-        assert run.results["cleanup"] == "passed"
-        assert run.exit_status == 1
-        assert run.processes_left == []
-        assert run.files_left == []
 
 
 @pytest.fixture(scope="module")
 def serving(cluster):
-    """Its one CPU is taken by a model."""
+    """A cluster whose one CPU is taken by a model, so that the self-test has to wait for another node."""
     cluster.add_node(num_cpus=1)
     cluster.deploy(builder="tests.support.fake_engine:build_model", counter={})
     cluster.wait_for_phase("counter", "ready")
@@ -50,7 +29,8 @@ def serving(cluster):
 @pytest.fixture
 def add_worker(serving, tmp_path):
     """Does what an autoscaler would: it adds a node that shares no disk with the others."""
-    disk, started = OwnDisk(tmp_path / "worker", joins_ray=True), []
+    disk = OwnDisk(tmp_path / "worker", joins_ray=True)
+    started = []
     command = [sys.executable, "-P", Path(__file__).with_name("added_node.py"), serving.ray_address]
 
     def add():
@@ -60,14 +40,12 @@ def add_worker(serving, tmp_path):
 
     yield add
     for worker in started:
-        family = [worker, *worker.children(recursive=True)]
-        for process in filter(alive, family):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        kill_all([worker, *worker.children(recursive=True)])
         wait_for(lambda: "added" not in ray.cluster_resources())
 
 
 def traces_in(cluster):
+    """Everything of the kinds that a self-test could leave behind."""
     actors = ray.util.list_named_actors(all_namespaces=True)
     return {
         "actors": sorted(actor["name"] for actor in actors if actor["namespace"] == "serve"),
@@ -79,11 +57,16 @@ def traces_in(cluster):
 
 def test_it_passes_beside_a_service_and_disturbs_nothing(serving, add_worker, tmp_path, tmp_path_factory):
     command = [installed_wheel(tmp_path_factory.getbasetemp()), "selftest", "--address", serving.ray_address, "--json"]
-    before, seen_meanwhile, gate = traces_in(serving), set(), tmp_path / "gate"
+    gate = tmp_path / "gate"
+    traces_before = traces_in(serving)
+    models_seen = set()
+    routes_seen = set()
+    readiness_seen = set()
 
     def look_at_the_service():
-        models, routes = serving.models(), serving.http.get("/-/routes").json()
-        seen_meanwhile.add((tuple(models), tuple(routes), serving.http.get("/ready").status_code))
+        models_seen.add(tuple(serving.models()))
+        routes_seen.add(tuple(serving.http.get("/-/routes").json()))
+        readiness_seen.add(serving.http.get("/ready").status_code)
 
     with serving.stream("counter", max_tokens=8, user=str(gate)) as events, SelftestRun(tmp_path, command) as run:
         run.wait(until=lambda: "waiting for resources: a replica needs 0.25 CPU" in run.printed)
@@ -94,10 +77,12 @@ def test_it_passes_beside_a_service_and_disturbs_nothing(serving, add_worker, tm
         assert run.results == ALL_PASSED
         assert run.exit_status == 0
         assert json.loads(run.stdout)["passed"] is True
-        assert seen_meanwhile == {(("counter",), ("/",), 200)}
+        assert models_seen == {("counter",)}
+        assert routes_seen == {("/",)}
+        assert readiness_seen == {200}
         assert text_of(events) == counted(8)
         assert serving.models()["counter"]["resumed"] == 0
-        assert traces_in(serving) == before
+        assert traces_in(serving) == traces_before
         assert [path for path in workers_disk.files if "selftest" in path.name] == []
 
 

@@ -1,0 +1,1 @@
+"""What tests in several folders share: reference checkpoints, stand-ins, and ways to run the service."""

@@ -15,12 +15,13 @@ def uv(folder, *words):
 
 
 def build_wheel(folder):
+    """Build the wheel into `folder`/dist, and return its URL."""
     uv(folder, "build", "--wheel", "--out-dir", "dist", ROOT)
     return next((folder / "dist").glob("*.whl")).as_uri()
 
 
 def install(folder, url, extra=None):
-    """Into `folder`/env, which it makes if need be. Returns the `nemoserve` command."""
+    """Install from `url` into `folder`/env, which is made if need be. Returns the path of the `nemoserve` command."""
     uv(folder, "venv", "--allow-existing", "--python", sys.executable, "env")
     words = ["pip", "install", "--python", "env", "--constraints", ROOT / "constraints/cpu.txt"]
     if extra:

@@ -7,10 +7,14 @@ import pytest
 
 
 def require(found, what):
-    if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"This needs {what}.")
-    return found
+    """Return `found`, or else skip the test for want of `what`. CI must have everything, so there the test fails."""
+    if found:
+        return found
+    if os.environ.get("CI"):
+        pytest.fail(f"This needs {what}.")
+    return pytest.skip(f"This needs {what}.")
 
 
 def program(name):
+    """The path of a program that the test cannot do without."""
     return require(shutil.which(name), f"`{name}` on PATH")

@@ -1,4 +1,8 @@
-"""Run the service for real, and wait on what it does."""
+"""Run the service for real, and wait on what it does.
+
+`Terminal` runs a command as a user would. `RayCluster` has several nodes, and takes one config after another. Both are
+an `Endpoint`, which is a client of the service. Ray and Serve use fixed ports, so only one may be alive at a time.
+"""
 
 import contextlib
 import json
@@ -27,6 +31,7 @@ PATIENCE_S = 600
 
 
 def wait_for(condition, describe=lambda: "", timeout=PATIENCE_S):
+    """Poll `condition` until it returns something true, and return that. `describe` gives the failure's message."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting: {describe()}"
@@ -41,13 +46,24 @@ def free_port():
 
 
 def alive(process):
+    """Whether the process still runs. One that has exited, but that its parent has not reaped, does not."""
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
+def wait_until_ended(processes):
+    wait_for(lambda: not any(map(alive, processes)), lambda: list(filter(alive, processes)))
+
+
+def kill_all(processes):
+    for process in filter(alive, processes):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 def titled(root, title):
-    """Its descendants whose title starts so, oldest first."""
+    """The descendants of the process `root` whose title, as `ps` shows it, starts with `title`. Oldest first."""
     found = []
     for process in root.children(recursive=True):
         with contextlib.suppress(psutil.Error):
@@ -57,40 +73,52 @@ def titled(root, title):
 
 
 def janitors_of(owners):
-    """They are nobody's children, but each names its owner."""
-    pids = {str(owner.pid) for owner in owners}
-    commands = [(process, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"])]
-    return [process for process, words in commands if "janitor.py" in "".join(words[-2:]) and words[-1] in pids]
+    """The processes that clean up after these. A janitor is nobody's child, but its last argument names its owner."""
+    owner_pids = {str(owner.pid) for owner in owners}
+    janitors = []
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        if "janitor.py" in "".join(words[-2:]) and words[-1] in owner_pids:
+            janitors.append(process)
+    return janitors
 
 
 def events(lines):
-    """The data of each server-sent event, parsed unless it is the end mark."""
+    """The data of each server-sent event, parsed unless it is the end mark, "[DONE]"."""
     for line in lines:
         if line.startswith("data: "):
-            yield line[6:] if line == "data: [DONE]" else json.loads(line[6:])
+            data = line.removeprefix("data: ")
+            yield data if data == "[DONE]" else json.loads(data)
 
 
 def text_of(events):
+    """The whole text that the events of a completion or of a chat carry."""
     choices = [choice for event in events if event != "[DONE]" for choice in event.get("choices", [])]
-    return "".join(choice["text"] if "text" in choice else choice["delta"].get("content") or "" for choice in choices)
+    return "".join(map(_text_of_choice, choices))
+
+
+def _text_of_choice(choice):
+    if "text" in choice:
+        return choice["text"]
+    return choice["delta"].get("content") or ""
 
 
 def _call_replica(address, model, method, *arguments):
     from ray import serve
 
     ray.init(address, log_to_driver=False, ignore_reinit_error=True)
-    response = (
-        serve.get_deployment_handle("Replica", model)
-        .options(method_name=method, stream=method == "answer")
-        .remote(*arguments)
-    )
-    return list(response) if method == "answer" else response.result()
+    streams = method == "answer"
+    handle = serve.get_deployment_handle("Replica", model).options(method_name=method, stream=streams)
+    response = handle.remote(*arguments)
+    return list(response) if streams else response.result()
 
 
 class Endpoint:
+    """Clients for a service on a port of its own, and the requests that many tests make of it."""
+
     def __init__(self, key="none"):
         # Serve's handles outlive `ray.shutdown` and would start Ray again, so they get a process of their own.
-        self._insider = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._handle_process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         # A new connection each time: HAProxy closes idle ones when it reloads, which it does on every deploy.
@@ -100,51 +128,67 @@ class Endpoint:
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE_S)
 
     def behind_ingress(self, model, method, *arguments):
-        return self._insider.submit(_call_replica, self.ray_address, model, method, *arguments).result()
+        """Call a method of one of the model's Replicas directly, through a Serve handle."""
+        return self._handle_process.submit(_call_replica, self.ray_address, model, method, *arguments).result()
 
     def models(self):
+        """Each model's entry in `/status`. Empty while the service does not answer."""
         with contextlib.suppress(httpx.TransportError):
-            if (response := self.http.get("/status")).status_code == 200:
+            response = self.http.get("/status")
+            if response.status_code == 200:
                 return response.json()["models"]
         return {}
 
     def wait_until(self, name, condition):
-        def holds():
-            model = self.models().get(name)
-            assert not model or condition(model) or model["phase"] != "failed" or "keeps trying" in model["detail"], (
-                model
-            )
-            return model if model and condition(model) else None
+        """Wait until the model's entry in `/status` meets the condition, and return that entry."""
 
-        return wait_for(holds, self.models)
+        def matching_status():
+            model = self.models().get(name)
+            if not model:
+                return None
+            if condition(model):
+                return model
+            has_failed_for_good = model["phase"] == "failed" and "keeps trying" not in model["detail"]
+            assert not has_failed_for_good, model
+            return None
+
+        return wait_for(matching_status, self.models)
 
     def wait_for_phase(self, name, phase):
         return self.wait_until(name, lambda model: model["phase"] == phase)
 
     def wait_for_replicas(self, name, count):
-        settled = {"running": count, "starting": 0, "stopping": 0}
-        return self.wait_until(name, lambda model: settled.items() <= model["replicas"].items())
+        """Wait until that many replicas run, and none is starting or stopping."""
+        wanted = {"running": count, "starting": 0, "stopping": 0}
+        return self.wait_until(name, lambda model: wanted.items() <= model["replicas"].items())
 
     def complete(self, model, prompt="", **fields):
         return self.http.post("/v1/completions", json={"model": model, "prompt": prompt, "temperature": 0, **fields})
 
     @contextlib.contextmanager
     def stream(self, model, prompt="", **fields):
+        """Gives an iterator over a completion's events. If the request is refused, its one item is the error's body."""
         body = {"model": model, "prompt": prompt, "temperature": 0, "stream": True, **fields}
         with self.http.stream("POST", "/v1/completions", json=body) as response:
-            yield events(response.iter_lines()) if response.status_code == 200 else iter([json.loads(response.read())])
+            if response.status_code == 200:
+                yield events(response.iter_lines())
+            else:
+                yield iter([json.loads(response.read())])
 
     def assert_greedy(self, name, reference):
+        """The model must continue each of the reference's prompts with the tokens that the reference records."""
         for prompt in reference.expected["prompts"]:
             response = self.complete(name, prompt["input_ids"], max_tokens=16, ignore_eos=True, return_token_ids=True)
             assert response.status_code == 200, response.text
-            assert response.json()["choices"][0]["token_ids"] == prompt["greedy_ids"]
+            token_ids = response.json()["choices"][0]["token_ids"]
+            assert token_ids == prompt["greedy_ids"], f"{name} gave {token_ids}, not {prompt['greedy_ids']}"
 
 
 class Terminal(Endpoint):
     """A command that serves until Ctrl-C, as a user would run it."""
 
     def start(self, command, folder, cwd=ROOT, **environment):
+        """Start the command with these further variables. Its log and its cache go into `folder`."""
         self._log = folder / "terminal.log"
         as_a_user = {name: value for name, value in os.environ.items() if name != "RAY_AUTH_MODE"}
         environment = as_a_user | {"RAY_ADDRESS": "local", "NEMOSERVE_CACHE_DIR": str(folder / "cache")} | environment
@@ -165,21 +209,32 @@ class Terminal(Endpoint):
 
     @property
     def ray_address(self):
-        (gcs,) = (process for process in self.process.children(recursive=True) if process.name() == "gcs_server")
-        return f"127.0.0.1:{next(each.laddr.port for each in gcs.net_connections() if each.status == 'LISTEN')}"
+        connections = self._descendant("gcs_server").net_connections()
+        port = next(connection.laddr.port for connection in connections if connection.status == "LISTEN")
+        return f"127.0.0.1:{port}"
 
     @property
     def log_folder(self):
-        (raylet,) = (process for process in self.process.children(recursive=True) if process.name() == "raylet")
-        return Path(next(word for word in raylet.cmdline() if word.startswith("--log_dir=")).partition("=")[2])
+        """Where the command's Ray writes its logs."""
+        flag = next(word for word in self._descendant("raylet").cmdline() if word.startswith("--log_dir="))
+        return Path(flag.removeprefix("--log_dir="))
+
+    def _descendant(self, name):
+        named = []
+        for process in self.process.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):  # Ray's workers come and go.
+                if process.name() == name:
+                    named.append(process)
+        (process,) = named
+        return process
 
     def wait_for_text(self, text):
         wait_for(lambda: text in self.printed or not alive(self.process), lambda: self.printed)
-        assert text in self.printed
+        assert text in self.printed, self.printed
 
     def interrupt(self):
-        """Ctrl-C. Returns the processes that stayed, after ending them."""
-        self._insider.shutdown()
+        """Press Ctrl-C. Returns the processes that stayed, each with its command line, after ending them."""
+        self._handle_process.shutdown()
         if not alive(self.process):
             return []
         family = [self.process, *self.process.children(recursive=True)]
@@ -188,8 +243,7 @@ class Terminal(Endpoint):
         with contextlib.suppress(AssertionError):
             wait_for(lambda: not any(map(alive, family)), timeout=120)
         stayed = [(process, process.cmdline()) for process in family if alive(process)]
-        for process, _ in stayed:
-            process.kill()
+        kill_all(family)
         return stayed
 
 
@@ -201,21 +255,34 @@ class RayCluster(Endpoint):
         self.folder = folder
         self.applications = {}
         self.nodes = Cluster()
+        self._earlier_processes = set(psutil.Process().children(recursive=True))  # Other tests left them.
 
     @property
     def ray_address(self):
         return self.nodes.address
 
     def add_node(self, **resources):
+        """Add a node. The first one is the head, and this process connects to it."""
         node = self.nodes.add_node(object_store_memory=100 * 2**20, include_dashboard=False, **resources)
         if not ray.is_initialized():
             ray.init(self.nodes.address, log_to_driver=False)
         return node
 
+    def remove_nodes(self, nodes):
+        """Remove those of these nodes that are still there, and wait until Ray knows that all of them are gone."""
+        node_ids = {node.node_id for node in nodes}
+        for node in nodes:
+            if node in self.nodes.worker_nodes:
+                self.nodes.remove_node(node)
+        wait_for(lambda: not any(node["Alive"] for node in ray.nodes() if node["NodeID"] in node_ids), ray.nodes)
+
     def deploy(self, *, keep=False, builder="nemoserve_ray:build_model", ingress=None, **models):
-        """Serve these models, and with `keep` the present ones too."""
-        gone = set() if keep else self.applications.keys() - models.keys()
-        self.applications = {name: each for name, each in self.applications.items() if name not in gone}
+        """Serve these models, each given by its name and its `args`, and with `keep` the present ones too.
+
+        `ingress` holds further keys for the ingress's application. This returns once the ingress lists just those
+        models, which may still be starting.
+        """
+        self.applications = {name: entry for name, entry in self.applications.items() if keep or name in models}
         for name, args in models.items():
             args = {"checkpoint": str(ATLAS.path), "cache_dir": str(self.folder / "cache")} | args
             self.applications[name] = {"name": name, "import_path": builder, "route_prefix": None, "args": args}
@@ -235,13 +302,19 @@ class RayCluster(Endpoint):
         assert "Submitted" in result.stdout + result.stderr, result.stdout + result.stderr
         wait_for(lambda: self.http_is_up() and self.models().keys() == self.applications.keys(), self.models)
 
+    def remove_models(self, ingress=None):
+        """Leave only the ingress, and wait until the models' devices are free."""
+        self.deploy(ingress=ingress)
+        wait_for(lambda: not self.placement_groups(), self.placement_groups)
+
     def http_is_up(self):
         with contextlib.suppress(httpx.TransportError):
             return self.http.get("/health").status_code == 200
         return False
 
     def processes(self, title):
-        return titled(psutil.Process(), title)
+        """The cluster's processes whose title starts with `title`, oldest first."""
+        return [process for process in titled(psutil.Process(), title) if process not in self._earlier_processes]
 
     def replicas(self, name):
         return self.processes(f"ray::ServeReplica:{name}:Replica")
@@ -250,11 +323,9 @@ class RayCluster(Endpoint):
         return [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
 
     def shut_down(self):
-        self._insider.shutdown()
+        self._handle_process.shutdown()
         raylets = [process for process in psutil.Process().children() if process.name() == "raylet"]
         family = [process for raylet in raylets for process in raylet.children(recursive=True)]
         ray.shutdown()
         self.nodes.shutdown()
-        for process in filter(alive, family):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        kill_all(family)

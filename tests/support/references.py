@@ -17,6 +17,8 @@ NEMO_CLIENTS = ROOT / ".venv" / "nemo-clients"  # `make test-all` installs them.
 
 @dataclass(frozen=True)
 class Reference:
+    """A folder in tests/reference_checkpoints: a checkpoint, and what the model gave before it was saved."""
+
     name: str
 
     @property
@@ -29,18 +31,21 @@ class Reference:
 
     @property
     def path(self):
+        """The checkpoint itself, which is a file or a folder."""
         return self.folder / self.expected["checkpoint"]
 
     @property
     def tokenizer(self):
-        """Where the checkpoint only names its tokenizer."""
+        """The tokenizer's folder, for a checkpoint that only names its tokenizer. Otherwise None."""
         return self.folder / self.expected["tokenizer_dir"] if "tokenizer_dir" in self.expected else None
 
     @property
     def base(self):
+        """The model that this adapter was trained on."""
         return Reference(self.expected["base"])
 
     def unpacked(self, destination):
+        """Copy the checkpoint into a folder, where a test may change it."""
         if self.path.is_dir():
             shutil.copytree(self.path, destination)
         else:
@@ -53,17 +58,20 @@ class Reference:
         from safetensors.torch import load_file
 
         expected = load_file(self.folder / "expected.safetensors")
-        return (logits(converted, expected["input_ids"], adapter) - expected["logits"]).abs().max().item()
+        difference = logits(converted, expected["input_ids"], adapter) - expected["logits"]
+        return difference.abs().max().item()
 
 
 ATLAS = Reference("atlas")
 ZARR = Reference("nemo1-llama-zarr-tp2")
 TRAINED = Reference("nemo2-llama31-tp2-trained")
-LORA, LORA_TP2 = Reference("nemo1-lora"), Reference("nemo1-lora-tp2")  # Both for ZARR.
+LORA = Reference("nemo1-lora")  # For ZARR.
+LORA_TP2 = Reference("nemo1-lora-tp2")  # For ZARR.
 BRIDGE = Reference("bridge-llama32-tp2")
 
 
 def logits(folder, input_ids, adapter=None):
+    """What transformers computes for a converted model, which must load with no tensor missing or left over."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -102,11 +110,12 @@ def pack(folder, archive, top=".", mode="w"):
 
 
 def contents(folder):
+    """The bytes of each file in the folder, by its name."""
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def run_cli(capsys, *words):
-    """The exit status and all that was printed."""
+    """Run `nemoserve` in this process. Returns the exit status and all that was printed."""
     status = main([str(word) for word in words])
     printed = capsys.readouterr()
     return status, printed.out + printed.err

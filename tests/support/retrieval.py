@@ -6,10 +6,14 @@ from transformers import AutoModel, AutoTokenizer
 
 from tests.support.references import Reference
 
-EMBEDDER, RERANKER = Reference("nemo2-llama-embedding"), Reference("nemo2-llama-reranker")
-TEXTS, IDS = ([each[key] for each in EMBEDDER.expected["prompts"]] for key in ("prompt", "input_ids"))
+EMBEDDER = Reference("nemo2-llama-embedding")
+RERANKER = Reference("nemo2-llama-reranker")
+TEXTS = [prompt["prompt"] for prompt in EMBEDDER.expected["prompts"]]
+IDS = [prompt["input_ids"] for prompt in EMBEDDER.expected["prompts"]]
 VECTORS = load_file(EMBEDDER.folder / "expected.safetensors")["embeddings"]
 SCORES = load_file(RERANKER.folder / "expected.safetensors")["scores"]
+QUERY = "what is a class?"
+PASSAGES = ["A class holds functions.", "Ünï 日本語", "The list is empty."]
 
 
 def assert_near(found, expected):
@@ -17,8 +21,9 @@ def assert_near(found, expected):
 
 
 def pooled(folder, texts, adapter=None):
-    """The mean of the last hidden states."""
-    model, tokenizer = AutoModel.from_pretrained(folder, dtype=torch.float32), AutoTokenizer.from_pretrained(folder)
+    """For each text, the mean of its last hidden states."""
+    model = AutoModel.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     if adapter:
         model.load_adapter(str(adapter))
     with torch.no_grad():
@@ -26,14 +31,18 @@ def pooled(folder, texts, adapter=None):
 
 
 def embedded(folder, texts, adapter=None):
+    """The vectors that an embedding model should give for these texts."""
     return torch.nn.functional.normalize(pooled(folder, texts, adapter))
 
 
 def scored(folder, texts):
-    return pooled(folder, texts) @ load_file(next(folder.glob("*.safetensors")))["score.weight"].T
+    """The scores that a reranker should give for these texts, as one column."""
+    weights = load_file(next(folder.glob("*.safetensors")))
+    return pooled(folder, texts) @ weights["score.weight"].T
 
 
 def random_adapter(base, folder):
+    """Write a PEFT adapter with random weights for the converted model `base` into `folder`."""
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(0)

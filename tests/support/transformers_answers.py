@@ -7,8 +7,10 @@ from nemoserve import convert
 
 
 class Judge:
+    """A reference checkpoint, converted into `folder` and run by transformers. A prompt is text or token ids."""
+
     def __init__(self, reference, folder, adapter=None):
-        self.folder = convert(reference.path, folder, merge=adapter and adapter.path)
+        self.folder = convert(reference.path, folder, merge=adapter.path if adapter else None)
         self.model = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32).requires_grad_(False)
         self.model.generation_config.stop_strings = None
         self.tokenizer = AutoTokenizer.from_pretrained(self.folder)
@@ -17,13 +19,16 @@ class Judge:
         return self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
 
     def tokens(self, prompt, length, **options):
+        """The ids that follow the prompt. `options` are those of transformers' `generate`."""
         ids = self.ids(prompt)
         return self.model.generate(torch.tensor([ids]), max_new_tokens=length, **options)[0, len(ids) :].tolist()
 
     def text(self, prompt, length, **options):
-        before = self.ids(prompt)
-        start, whole = self.tokenizer.decode([before, before + self.tokens(prompt, length, **options)], True)
-        return whole[len(start) :]
+        """The text that follows the prompt. It is decoded with the prompt, so that a leading space is kept."""
+        prompt_ids = self.ids(prompt)
+        all_ids = prompt_ids + self.tokens(prompt, length, **options)
+        prompt_text, whole_text = self.tokenizer.decode([prompt_ids, all_ids], skip_special_tokens=True)
+        return whole_text[len(prompt_text) :]
 
     def logits(self, ids):
         return self.model(torch.tensor([ids])).logits[0]
