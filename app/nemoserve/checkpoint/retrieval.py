@@ -3,32 +3,44 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from nemoserve.checkpoint.training_config import TrainingConfig, flag, number, text
+from nemoserve.checkpoint.setting_types import flag, number, text
+from nemoserve.checkpoint.training_config import TrainingConfig
 from nemoserve.errors import UnsupportedError
 
-EMBEDDER_CLASS, RERANKER_CLASS = ".LlamaEmbeddingModel", ".ReRankerModel"
-# What NeMo's datasets put around the texts in training.
+EMBEDDER_CLASS = ".LlamaEmbeddingModel"
+RERANKER_CLASS = ".ReRankerModel"
+# What NeMo's datasets put around the texts in training: an embedder's prefixes, and a reranker's template.
 PREFIXES = {"query": "query: ", "passage": "passage: "}
 PAIR_TEMPLATE = "{{- 'question:' + messages[0]['content'] + ' \\n \\n passage:' + messages[1]['content'] -}}\n"
 
 
 @dataclass(frozen=True)
 class Retrieval:
+    """How a model turns the hidden states of a text into an embedding or a score."""
+
     task: Literal["embed", "rerank"]
     pooling: str
     temperature: float  # A reranker's score is divided by it.
     add_eos: bool
 
 
-def read_retrieval(settings: TrainingConfig) -> Retrieval | None:
-    if not settings.model_class.endswith((EMBEDDER_CLASS, RERANKER_CLASS)):
+def is_retrieval_class(model_class: str) -> bool:
+    """Say whether a model class is one of the two retrieval models that can be converted."""
+    return model_class.endswith((EMBEDDER_CLASS, RERANKER_CLASS))
+
+
+def read_retrieval(config: TrainingConfig) -> Retrieval | None:
+    """Read the settings of an embedder or a reranker. Return None for a model that generates text."""
+    if not is_retrieval_class(config.model_class):
         return None
-    add_eos = settings.get(flag, "add_eos", default=False)
-    if settings.model_class.endswith(EMBEDDER_CLASS):
-        return Retrieval("embed", "avg", 1.0, add_eos)
-    if (pooling := settings.get(text, "pool_type", default="avg")) not in ("avg", "cls", "last"):
+    add_eos = config.get(flag, "add_eos", default=False)
+    if config.model_class.endswith(EMBEDDER_CLASS):
+        return Retrieval("embed", pooling="avg", temperature=1.0, add_eos=add_eos)
+    pooling = config.get(text, "pool_type", default="avg")
+    if pooling not in ("avg", "cls", "last"):
         raise UnsupportedError(
             f"The reranker was trained with pool_type={pooling!r}, and vLLM pools only by avg, cls or last. "
             "If the record is wrong, correct it with `--set pool_type=VALUE` or `overrides`."
         )
-    return Retrieval("rerank", pooling, settings.get(number, "temperature", default=1.0), add_eos)
+    temperature = config.get(number, "temperature", default=1.0)
+    return Retrieval("rerank", pooling, temperature, add_eos)

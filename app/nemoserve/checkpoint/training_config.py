@@ -1,101 +1,132 @@
-"""A training config in any of its three dialects, with the user's corrections and a record of what was used."""
+"""The settings that a model was trained with, whichever training stack recorded them."""
 
-import math
 import reprlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import NamedTuple, TypeVar
 
 import yaml
 
+from nemoserve.checkpoint.dialects import registry as dialects
 from nemoserve.errors import CheckpointError, ConfigError, did_you_mean
+from nemoserve.json_types import JsonObject
 
 MAX_CONFIG_BYTES = 4 * 2**20
 _MAX_NESTING = 100
 
-Dialect = Literal["NeMo 1", "NeMo 2", "Megatron-Bridge"]
-T = TypeVar("T")
-D = TypeVar("D")
+Value = TypeVar("Value")
+Default = TypeVar("Default")
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A value that the conversion went by, and where it came from."""
+    """A value that the conversion went by, and where it came from. `inspect` and the manifest list these."""
 
-    value: Any
+    value: object
     origin: str
 
 
+class RawSetting(NamedTuple):
+    """A setting as it was found: under which key, and with what unchecked value. An absent one has the value None."""
+
+    key: str
+    value: object
+
+
 class TrainingConfig:
-    def __init__(self, text: str, source: str, overrides: Mapping[str, Any]) -> None:
+    """A training config, with the user's overrides laid over it and a record of what was read from it.
+
+    A setting is asked for by name, and `dialects` says under which keys this config may hold it. Where several names
+    are given, the first one that has a value counts.
+    """
+
+    def __init__(self, text: str, source: str, overrides: Mapping[str, object]) -> None:
         document = _load_yaml(text, source)
-        self.dialect, model = _model_section(document)
-        # The tokenizer and the adapter sit beside the model's section in the newer dialects.
-        self._recorded = {key: document.get(key) for key in ("tokenizer", "model_transform", "peft")} | model
-        target = {"NeMo 1": model.get("target"), "NeMo 2": document.get("_target_")}.get(
-            self.dialect, model.get("_target_")
-        )
-        self.model_class = target if isinstance(target, str) else ""
-        self._overrides = dict(overrides)
-        self._asked: set[str] = set()
+        self.stack, model = dialects.recognise(document)
+        self.model_class = model.model_class if isinstance(model.model_class, str) else ""
         self.choices: dict[str, Choice] = {}
+        self._recorded = dialects.outer_sections(document) | model.settings
+        self._overrides = dict(overrides)
+        self._keys_looked_up: set[str] = set()
 
-    def peek(self, *names: str) -> tuple[str, Any]:
-        """The first of several spellings that has a value. A correction wins, whichever spelling it uses."""
-        self._asked.update(names)
-        for name in names:
-            if name in self._overrides:
-                return name, self._overrides[name]
-        for name in names:
-            value: Any = self._recorded
-            for part in name.split("."):
-                value = value.get(part) if isinstance(value, dict) else None
+    @property
+    def dialect(self) -> str:
+        """The name of the training stack that wrote the config."""
+        return self.stack.name
+
+    def keys_for(self, *names: str) -> list[str]:
+        """List the keys under which this config may hold the named settings, the preferred one first."""
+        return [key for name in names for key in dialects.keys_for(name, self.stack)]
+
+    def peek(self, *names: str) -> RawSetting:
+        """Look a setting up without checking it or recording a choice. An override wins, whichever key it uses."""
+        keys = self.keys_for(*names)
+        self._keys_looked_up.update(keys)
+        for key in keys:
+            if key in self._overrides:
+                return RawSetting(key, self._overrides[key])
+        for key in keys:
+            value = self._recorded_value(key)
             if value is not None:
-                return name, value
-        return names[0], None
+                return RawSetting(key, value)
+        return RawSetting(keys[0], None)
 
-    def get(self, parse: Callable[[Any], T], *names: str, default: D) -> T | D:
-        name, value = self.peek(*names)
+    def get(self, parse: Callable[[object], Value], *names: str, default: Default) -> Value | Default:
+        """Read a setting, check it with one of the functions in `setting_types`, and record it as a choice."""
+        key, value = self.peek(*names)
+        is_overridden = key in self._overrides
         if value is None:
-            if default is not None or name in self._overrides:
-                self.choose(name, default, "override" if name in self._overrides else "default")
+            if is_overridden:
+                self.choose(key, default, "override")
+            elif default is not None:
+                self.choose(key, default, "default")
             return default
         try:
             parsed = parse(value)
         except (TypeError, ValueError) as error:
-            kind = ConfigError if name in self._overrides else CheckpointError
-            raise kind(
-                f"The setting {name} is {reprlib.repr(value)}, but {error}. Correct it with `--set {name}=VALUE` "
+            error_class = ConfigError if is_overridden else CheckpointError
+            raise error_class(
+                f"The setting {key} is {reprlib.repr(value)}, but {error}. Correct it with `--set {key}=VALUE` "
                 "or `overrides`."
             ) from None
-        return self.choose(name, parsed, "override" if name in self._overrides else "recorded")
+        return self.choose(key, parsed, "override" if is_overridden else "recorded")
 
-    def require(self, parse: Callable[[Any], T], *names: str) -> T:
+    def require(self, parse: Callable[[object], Value], *names: str) -> Value:
+        """Read a setting that has no default."""
         value = self.get(parse, *names, default=None)
         if value is None:
+            key = self.keys_for(*names)[0]
             raise CheckpointError(
-                f"The training config does not record {names[0]}. Give it with `--set {names[0]}=VALUE` or `overrides`."
+                f"The training config does not record {key}. Give it with `--set {key}=VALUE` or `overrides`."
             )
         return value
 
-    def choose(self, name: str, value: T, origin: str) -> T:
+    def choose(self, name: str, value: Value, origin: str) -> Value:
+        """Record that the conversion goes by this value, and return it."""
         self.choices[name] = Choice(value, origin)
         return value
 
     def refuse_unused_overrides(self, besides: Collection[str] = ()) -> None:
-        for name in sorted(self._overrides.keys() - self._asked - set(besides)):
-            hint = did_you_mean(name, self._asked) or " `nemoserve inspect` lists the settings that are used."
-            raise ConfigError(f"The override {name!r} names no setting that this conversion uses.{hint}")
+        """Refuse an override that nothing has looked up, since it is most likely misspelt."""
+        unused = self._overrides.keys() - self._keys_looked_up - set(besides)
+        if unused:
+            key = min(unused)
+            hint = did_you_mean(key, self._keys_looked_up) or " `nemoserve inspect` lists the settings that are used."
+            raise ConfigError(f"The override {key!r} names no setting that this conversion uses.{hint}")
+
+    def _recorded_value(self, dotted_key: str) -> object:
+        value: object = self._recorded
+        for key in dotted_key.split("."):
+            if not isinstance(value, dict):
+                return None
+            value = value.get(key)
+        return value
 
 
-def _load_yaml(text: str, source: str) -> dict[str, Any]:
+def _load_yaml(text: str, source: str) -> JsonObject:
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        depth = 0
-        for event in yaml.parse(text, loader):  # The C loader recurses without a limit.
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > _MAX_NESTING:
-                raise yaml.YAMLError("it is nested too deeply")
+        _refuse_deep_nesting(yaml.parse(text, loader))
         document = yaml.load(text, loader)
     except (yaml.YAMLError, ValueError) as error:
         cause = " ".join(str(error).split())
@@ -107,46 +138,20 @@ def _load_yaml(text: str, source: str) -> dict[str, Any]:
     return document
 
 
-def _model_section(document: dict[str, Any]) -> tuple[Dialect, dict[str, Any]]:
-    config, model, hyperparameters = (document.get(key) for key in ("config", "model", "cfg"))
-    if isinstance(config, dict) and "_target_" in config:
-        return "NeMo 2", config
-    if isinstance(model, dict):  # Without a class it is the recipe that a NeMo 1 run was started with.
-        return ("Megatron-Bridge" if "_target_" in model else "NeMo 1"), model
-    return "NeMo 1", hyperparameters if isinstance(hyperparameters, dict) else document
+def _refuse_deep_nesting(events: Iterable[yaml.Event]) -> None:
+    """The C loader recurses without a limit, so the depth is measured before it runs."""
+    depth = 0
+    for event in events:
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
+        if depth > _MAX_NESTING:
+            raise yaml.YAMLError("it is nested too deeply")
 
 
-def count(value: Any) -> int:
-    if type(value) is not int or value < 1:
-        raise ValueError("it must be a whole number above 0")
-    return value
-
-
-def number(value: Any) -> float:
-    try:
-        parsed = float(value)  # YAML 1.1 takes `1e-5` for text.
-    except (TypeError, ValueError, OverflowError):
-        parsed = math.nan
-    if isinstance(value, bool) or not 0 < parsed < math.inf:
-        raise ValueError("it must be a number above 0")
-    return parsed
-
-
-def flag(value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError("it must be true or false")
-    return value
-
-
-def text(value: Any) -> str:
-    """Text, or the name of a function or class. A `_target_` is never imported."""
-    value = value.get("_target_") if isinstance(value, dict) else value
-    if not isinstance(value, str):
-        raise ValueError("it must be text")
-    return value
-
-
-def texts(value: Any) -> list[str]:
-    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-        raise ValueError("it must be a list of texts")
-    return value
+from nemoserve.checkpoint.setting_types import count as count  # TEMP  # noqa
+from nemoserve.checkpoint.setting_types import flag as flag  # TEMP  # noqa
+from nemoserve.checkpoint.setting_types import number as number  # TEMP  # noqa
+from nemoserve.checkpoint.setting_types import text as text  # TEMP  # noqa
+from nemoserve.checkpoint.setting_types import texts as texts  # TEMP  # noqa

@@ -1,19 +1,62 @@
-"""`nemoserve inspect`."""
+"""`nemoserve inspect`: say what a checkpoint is and what it would convert to, without reading its weights."""
 
 import json
 import math
 from argparse import Namespace
 from collections import Counter
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass
 
 from nemoserve.adapters.planning import AdapterPlan
-from nemoserve.cli.common import conversion_flags, print_table, refuse_serve_config, size_text
+from nemoserve.cli.checkpoint_arguments import conversion_flags, refuse_serve_config
+from nemoserve.cli.printing import print_table, size_text
 from nemoserve.conversion.hf_files import generation_config
-from nemoserve.conversion.model_plan import ModelPlan, resolve_options
-from nemoserve.conversion.plan import ConversionPlan
+from nemoserve.conversion.manifest import RecordedChoice
+from nemoserve.conversion.model_plan import TRAINED_IN_FP8, ModelPlan
+from nemoserve.conversion.options import resolve_options
 from nemoserve.errors import NemoserveError
+from nemoserve.json_types import JsonObject
 from nemoserve.local.conversion_job import ConversionJob
+
+_MAX_VALUE_WIDTH = 48
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    """What `inspect` says of a whole model. The fields are the keys that `--json` prints, in order."""
+
+    checkpoint: str
+    converts: bool
+    family: str
+    task: str
+    dialect: str
+    weights: str
+    tokenizer: str
+    parameters: int
+    dtype: str
+    output_bytes: int
+    context_length: int
+    trained_in_fp8: bool
+    stop_ids: int | list[int] | None
+    stop_strings: list[str]
+    dropped: dict[str, int]  # For each reason, how many tensors are left out.
+    choices: dict[str, RecordedChoice]
+    config: JsonObject
+
+
+@dataclass(frozen=True)
+class AdapterReport:
+    """What `inspect` says of an adapter. The fields are the keys that `--json` prints, in order."""
+
+    checkpoint: str
+    converts: bool
+    adapter: str
+    rank: int
+    scale: float
+    modules: dict[str, int]  # For each kind of module, such as `q_proj`, how many have an adapter.
+    output_bytes: int
+    own_chat_template: bool
+    add_bos: bool | None
+    stop_strings: tuple[str, ...]
 
 
 def run(arguments: Namespace) -> None:
@@ -26,68 +69,91 @@ def run(arguments: Namespace) -> None:
         if arguments.json:
             print(json.dumps({"checkpoint": arguments.checkpoint, "converts": False, "reason": str(error)}, indent=2))
         raise
-    report = {"checkpoint": job.source.name, "converts": True}
-    report |= _describe(plan) if isinstance(plan, ModelPlan) else _describe_adapter(plan)
-    if arguments.json:
-        print(json.dumps(report, indent=2))
-    elif isinstance(plan, ModelPlan):
-        _print(report)
+
+    report: ModelReport | AdapterReport
+    if isinstance(plan, ModelPlan):
+        report = _describe_model(job.source.name, plan)
     else:
-        print_table([(key, json.dumps(value)) for key, value in report.items()])
+        assert isinstance(plan, AdapterPlan)
+        report = _describe_adapter(job.source.name, plan)
+
+    if arguments.json:
+        print(json.dumps(asdict(report), indent=2))
+    elif isinstance(report, ModelReport):
+        _print_summary(report)
+        _print_choices(report.choices)
+    else:
+        print_table([(key, json.dumps(value)) for key, value in asdict(report).items()])
 
 
-def _describe_adapter(plan: ConversionPlan) -> dict[str, Any]:
-    assert isinstance(plan, AdapterPlan)
+def _describe_model(checkpoint: str, plan: ModelPlan) -> ModelReport:
+    generation = generation_config(plan.tokenizer, plan.prompt)
+    choices = plan.choices
+    return ModelReport(
+        checkpoint=checkpoint,
+        converts=True,
+        family=plan.family.name,
+        task=plan.task,
+        dialect=plan.settings.dialect,
+        weights=plan.weight_format,
+        tokenizer=plan.tokenizer.kind,
+        parameters=sum(math.prod(target.shape) for target in plan.weights.targets),
+        dtype=plan.dtype,
+        output_bytes=plan.weight_bytes,
+        context_length=plan.model.context_length,
+        trained_in_fp8=bool(choices[TRAINED_IN_FP8]["value"]),
+        stop_ids=generation.get("eos_token_id"),
+        stop_strings=generation.get("stop_strings", []),
+        dropped=dict(Counter(plan.weights.dropped.values())),
+        choices=choices,
+        config=plan.config,
+    )
+
+
+def _describe_adapter(checkpoint: str, plan: AdapterPlan) -> AdapterReport:
     lora = plan.lora
-    return {
-        "adapter": lora.kind,
-        "rank": lora.rank,
-        "scale": lora.scale,
-        "modules": dict(Counter(module.rsplit(".", 1)[-1] for module in lora.pairs)),
-        "output_bytes": plan.weight_bytes,
-        "own_chat_template": lora.prompt.chat_template is not None,
-        "add_bos": lora.prompt.add_bos,
-        "stop_strings": lora.prompt.stops,
-    }
+    module_kinds = [module.rsplit(".", 1)[-1] for module in lora.pairs]
+    return AdapterReport(
+        checkpoint=checkpoint,
+        converts=True,
+        adapter=lora.kind,
+        rank=lora.rank,
+        scale=lora.scale,
+        modules=dict(Counter(module_kinds)),
+        output_bytes=plan.weight_bytes,
+        own_chat_template=lora.prompt.chat_template is not None,
+        add_bos=lora.prompt.add_bos,
+        stop_strings=lora.prompt.stops,
+    )
 
 
-def _describe(plan: ModelPlan) -> dict[str, Any]:
-    stops = generation_config(plan.tokenizer, plan.prompt)
-    return {
-        "family": plan.family.name,
-        "task": plan.task,
-        "dialect": plan.settings.dialect,
-        "weights": plan.weight_format,
-        "tokenizer": plan.tokenizer.kind,
-        "parameters": sum(math.prod(target.shape) for target in plan.weights.targets),
-        "dtype": plan.dtype,
-        "output_bytes": plan.weight_bytes,
-        "context_length": plan.model.context_length,
-        "trained_in_fp8": plan.settings.choices["trained in FP8"].value,
-        "stop_ids": stops.get("eos_token_id"),
-        "stop_strings": stops.get("stop_strings", []),
-        "dropped": dict(Counter(plan.weights.dropped.values())),
-        "choices": {name: asdict(choice) for name, choice in plan.settings.choices.items()},
-        "config": plan.config,
-    }
-
-
-def _print(report: dict[str, Any]) -> None:
+def _print_summary(report: ModelReport) -> None:
+    hf_class = report.config["architectures"][0]
     fp8 = "yes, but the weights are stored in 16 bits or more, and its scales are not used"
+    left_out = "; ".join(f"{reason} ({tensors})" for reason, tensors in report.dropped.items())
     print_table(
         [
-            ("checkpoint", report["checkpoint"]),
-            ("converts", f"yes, to {report['config']['architectures'][0]} ({size_text(report['output_bytes'])})"),
-            ("family", report["family"]),
-            ("task", report["task"]),
-            ("format", f"{report['dialect']}, {report['weights']}, {report['tokenizer']} tokenizer"),
-            ("parameters", f"{report['parameters']:,} in {report['dtype']}"),
-            ("context", f"{report['context_length']} (if that is only the training length: --set seq_length=N)"),
-            ("FP8 training", fp8 if report["trained_in_fp8"] else "no"),
-            ("stops", f"ids {report['stop_ids']}, strings {json.dumps(report['stop_strings'])}"),
-            ("left out", "; ".join(f"{why} ({count})" for why, count in report["dropped"].items()) or "nothing"),
+            ("checkpoint", report.checkpoint),
+            ("converts", f"yes, to {hf_class} ({size_text(report.output_bytes)})"),
+            ("family", report.family),
+            ("task", report.task),
+            ("format", f"{report.dialect}, {report.weights}, {report.tokenizer} tokenizer"),
+            ("parameters", f"{report.parameters:,} in {report.dtype}"),
+            ("context", f"{report.context_length} (if that is only the training length: --set seq_length=N)"),
+            ("FP8 training", fp8 if report.trained_in_fp8 else "no"),
+            ("stops", f"ids {report.stop_ids}, strings {json.dumps(report.stop_strings)}"),
+            ("left out", left_out or "nothing"),
         ]
     )
+
+
+def _print_choices(choices: dict[str, RecordedChoice]) -> None:
+    # Conclusions such as "prompts start with BOS" have spaces in their names, and come before the config's keys.
+    conclusions = sorted(name for name in choices if " " in name)
+    keys = sorted(name for name in choices if " " not in name)
+    rows = [
+        (name, json.dumps(choices[name]["value"])[:_MAX_VALUE_WIDTH], choices[name]["origin"])
+        for name in conclusions + keys
+    ]
     print("\nSettings, and where each came from. Correct one with --set KEY=VALUE.")
-    choices = sorted(report["choices"].items(), key=lambda item: (" " not in item[0], item[0]))
-    print_table([(name, json.dumps(choice["value"])[:48], choice["origin"]) for name, choice in choices], indent="  ")
+    print_table(rows, indent="  ")

@@ -1,22 +1,28 @@
-"""Apply a family's table: every target is filled once, and every source tensor is claimed or dropped with a reason."""
+"""Apply a family's tensor table to a checkpoint.
+
+Every tensor of the output is filled once, and every tensor of the source is either claimed or dropped with a reason.
+"""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nemoserve.checkpoint.architecture import Architecture
+from nemoserve.checkpoint.retrieval import Retrieval
 from nemoserve.checkpoint.weights.inventory import Inventory
 from nemoserve.checkpoint.weights.tensors import ITEM_SIZES, LazyTensor, Shape
 from nemoserve.errors import CheckpointError, UnsupportedError
-from nemoserve.families.registry import Family
-from nemoserve.families.rules import Module
+from nemoserve.families.family import Family
+from nemoserve.families.rules import Rule, numbered_rules
+from nemoserve.families.settings.architecture import Architecture
 
-_EMBEDDING, _OUTPUT, _SCORE = "embedding.word_embeddings.weight", "output_layer.weight", "score.weight"
+_EMBEDDING = "embedding.word_embeddings.weight"
+_OUTPUT_LAYER = "output_layer.weight"
+_SCORE_HEAD = "score.weight"
+_MAX_KEYS_IN_MESSAGE = 5
 
 
 class LoraUpdate(NamedTuple):
-    """`scale * b @ a`."""
+    """What merging a LoRA adapter adds to a weight: `scale * b @ a`."""
 
     a: LazyTensor
     b: LazyTensor
@@ -25,7 +31,7 @@ class LoraUpdate(NamedTuple):
 
 @dataclass(frozen=True)
 class TargetTensor:
-    """A tensor of the output: the source's elements, plus `shift` and `update`, over `divisor`, as `dtype`."""
+    """A tensor of the output. Its values are `(source + shift + update) / divisor`, written as `dtype`."""
 
     name: str
     source: LazyTensor
@@ -45,84 +51,132 @@ class TargetTensor:
 
 @dataclass
 class MappedWeights:
+    """The tensors to write, and what becomes of each tensor of the source."""
+
     targets: list[TargetTensor] = field(default_factory=list)
+    # By source key, why a tensor is left out.
     dropped: dict[str, str] = field(default_factory=dict)
-    claims: dict[str, list[str]] = field(default_factory=dict)  # Source key -> what it went into.
-    must_be_equal: list[tuple[LazyTensor, LazyTensor]] = field(
-        default_factory=list
-    )  # A dropped copy, and its original.
+    # By source key, the names of what a tensor goes into.
+    claims: dict[str, list[str]] = field(default_factory=dict)
+    # Each tensor that is dropped as a copy, with its original. They are compared when the weights are read.
+    must_be_equal: list[tuple[LazyTensor, LazyTensor]] = field(default_factory=list)
 
 
 def embedding_rows(inventory: Inventory) -> int:
-    return _take(dict(inventory.tensors), _EMBEDDING).shape[0]
+    """Count the rows of the stored embedding, its padding included."""
+    if _EMBEDDING not in inventory.tensors:
+        raise _missing_tensor(_EMBEDDING)
+    return inventory.tensors[_EMBEDDING].shape[0]
 
 
 def map_weights(
-    inventory: Inventory, model: Architecture, family: Family, vocabulary: int, dtype: str | None
+    inventory: Inventory, model: Architecture, family: Family, vocabulary_size: int, dtype: str | None
 ) -> MappedWeights:
-    unclaimed = dict(inventory.tensors)
-    mapped = MappedWeights(dropped=dict(inventory.dropped))
-
-    def vocabulary_matrix(name: str) -> LazyTensor:
-        # Padding rows are not zero, so they could be sampled.
-        return _take(unclaimed, name, (embedding_rows(inventory), model.hidden_size)).rows(0, vocabulary)
-
-    embedding = vocabulary_matrix(_EMBEDDING)
-    mapped.targets.append(TargetTensor("model.embed_tokens.weight", embedding, dtype or embedding.dtype))
-    for module, place in _placed_modules(family, model):
-        for part in ("weight", "bias") if module.has_bias(model) else ("weight",):
-            shape = module.shape(model) if part == "weight" else module.shape(model)[:1]
-            tensor = _take(unclaimed, f"{module.source.format(**place)}.{part}", shape)
-            shift = model.zero_centered_gain - family.zero_centered_gain if module.is_norm and part == "weight" else 0
-            for name, piece in zip(module.targets, module.split(tensor, model), strict=True):
-                # A shifted gain is seldom exact in 16 bits.
-                written = "float32" if shift else dtype or tensor.dtype
-                mapped.targets.append(TargetTensor(f"{name.format(**place)}.{part}", piece, written, shift))
+    """Work out every tensor of the output. Without a `dtype`, each keeps the one that it is stored in."""
+    mapper = _Mapper(inventory, model, family, vocabulary_size, dtype)
+    embedding = mapper.map_embedding()
+    for rule in numbered_rules(family.tensor_table, model):
+        mapper.apply(rule)
     if model.retrieval:
-        if _OUTPUT in unclaimed:
-            mapped.dropped[unclaimed.pop(_OUTPUT).key] = "an output layer, which a retrieval model does not use"
-        if model.retrieval.task == "rerank":
+        mapper.map_retrieval_head(model.retrieval)
+    else:
+        mapper.map_output_layer(embedding)
+    mapper.refuse_unclaimed()
+    return mapper.mapped
+
+
+class _Mapper:
+    """Moves the source's tensors into `mapped` one by one, and knows which are still unclaimed."""
+
+    def __init__(
+        self, inventory: Inventory, model: Architecture, family: Family, vocabulary_size: int, dtype: str | None
+    ) -> None:
+        self.mapped = MappedWeights(dropped=dict(inventory.dropped))
+        self._unclaimed = dict(inventory.tensors)
+        self._model = model
+        self._family = family
+        self._embedding_shape = (embedding_rows(inventory), model.hidden_size)
+        self._vocabulary_size = vocabulary_size
+        self._dtype = dtype
+
+    def map_embedding(self) -> LazyTensor:
+        embedding = self._take_without_padding(_EMBEDDING)
+        self._copy("model.embed_tokens.weight", embedding)
+        return embedding
+
+    def apply(self, rule: Rule) -> None:
+        shape = rule.shape(self._model)
+        # Where only one side adds 1 to a norm's gain, the stored gain makes up for it.
+        gain_shift = int(self._model.norm.zero_centered_gain) - int(self._family.zero_centered_gain)
+        self._map_parameter(rule, "weight", shape, shift=gain_shift if rule.is_norm else 0)
+        if rule.has_bias(self._model):
+            self._map_parameter(rule, "bias", shape[:1], shift=0)
+
+    def map_output_layer(self, embedding: LazyTensor) -> None:
+        if not self._model.tied_embeddings:
+            self._copy("lm_head.weight", self._take_without_padding(_OUTPUT_LAYER))
+        elif _OUTPUT_LAYER in self._unclaimed:
+            output_layer = self._take_without_padding(_OUTPUT_LAYER)
+            self.mapped.must_be_equal.append((output_layer, embedding))
+            self.mapped.dropped[output_layer.key] = "a copy of the tied embedding"
+
+    def map_retrieval_head(self, retrieval: Retrieval) -> None:
+        if _OUTPUT_LAYER in self._unclaimed:
+            output_layer = self._unclaimed.pop(_OUTPUT_LAYER)
+            self.mapped.dropped[output_layer.key] = "an output layer, which a retrieval model does not use"
+        if retrieval.task == "rerank":
             # vLLM has no setting for the temperature that a model's own folder could hold, so it goes into the head.
-            head = _take(unclaimed, _SCORE, (1, model.hidden_size))
-            mapped.targets.append(TargetTensor(_SCORE, head, "float32", divisor=model.retrieval.temperature))
-    elif not model.tied:
-        output = vocabulary_matrix(_OUTPUT)
-        mapped.targets.append(TargetTensor("lm_head.weight", output, dtype or output.dtype))
-    elif _OUTPUT in unclaimed:
-        output = vocabulary_matrix(_OUTPUT)
-        mapped.must_be_equal.append((output, embedding))
-        mapped.dropped[output.key] = "a copy of the tied embedding"
-    if unclaimed:
-        keys = sorted({tensor.key for tensor in unclaimed.values()})
+            head = self._take(_SCORE_HEAD, (1, self._model.hidden_size))
+            self._add(TargetTensor(_SCORE_HEAD, head, "float32", divisor=retrieval.temperature))
+
+    def refuse_unclaimed(self) -> None:
+        if not self._unclaimed:
+            return
+        keys = sorted({tensor.key for tensor in self._unclaimed.values()})
+        listed = ", ".join(keys[:_MAX_KEYS_IN_MESSAGE])
+        if len(keys) > _MAX_KEYS_IN_MESSAGE:
+            listed += ", ..."
+        first_name = next(iter(self._unclaimed))
         raise UnsupportedError(
-            f"No rule of the {family.name} family claims {', '.join(keys[:5])}{', ...' if len(keys) > 5 else ''} "
-            f"(first as {next(iter(unclaimed))}), and leaving weights out would change the model. "
+            f"No rule of the {self._family.name} family claims {listed} "
+            f"(first as {first_name}), and leaving weights out would change the model. "
             "If the training config is wrong, correct it with `--set`; otherwise this architecture is not supported."
         )
-    for target in mapped.targets:
-        mapped.claims.setdefault(target.source.key, []).append(target.name)
-    return mapped
+
+    def _map_parameter(self, rule: Rule, parameter: str, shape: Shape, shift: int) -> None:
+        tensor = self._take(f"{rule.source}.{parameter}", shape)
+        for module, piece in zip(rule.targets, rule.split(tensor, self._model), strict=True):
+            name = f"{module}.{parameter}"
+            if shift:  # A shifted gain is seldom exact in 16 bits.
+                self._add(TargetTensor(name, piece, "float32", shift))
+            else:
+                self._copy(name, piece)
+
+    def _copy(self, name: str, tensor: LazyTensor) -> None:
+        self._add(TargetTensor(name, tensor, self._dtype or tensor.dtype))
+
+    def _add(self, target: TargetTensor) -> None:
+        self.mapped.targets.append(target)
+        self.mapped.claims.setdefault(target.source.key, []).append(target.name)
+
+    def _take_without_padding(self, name: str) -> LazyTensor:
+        """Take a matrix that has a row for each token. Its padding rows are not zero, so they could be sampled."""
+        return self._take(name, self._embedding_shape).rows(0, self._vocabulary_size)
+
+    def _take(self, name: str, shape: Shape) -> LazyTensor:
+        if name not in self._unclaimed:
+            raise _missing_tensor(name)
+        tensor = self._unclaimed.pop(name)
+        if tensor.shape != shape:
+            raise CheckpointError(
+                f"{tensor.key} has the shape {list(tensor.shape)}, but the training config calls for {list(shape)}. "
+                "Check that no shard is missing and that the config is this checkpoint's, or correct it with `--set`."
+            )
+        return tensor
 
 
-def _placed_modules(family: Family, model: Architecture) -> Iterator[tuple[Module, dict[str, int]]]:
-    for layer in range(model.layers):
-        for module in family.modules:
-            if "{n}" in module.source:
-                for expert in range(model.experts if "{e}" in module.source else 1):
-                    yield module, {"n": layer, "e": expert}
-    yield from ((module, {}) for module in family.modules if "{n}" not in module.source)
-
-
-def _take(unclaimed: dict[str, LazyTensor], name: str, shape: Shape | None = None) -> LazyTensor:
-    if name not in unclaimed:
-        raise CheckpointError(
-            f"The tensor {name} is missing, though the training config calls for it. "
-            "Copy the whole checkpoint again, or correct the config with `--set`."
-        )
-    tensor = unclaimed.pop(name)
-    if shape is not None and tensor.shape != shape:
-        raise CheckpointError(
-            f"{tensor.key} has the shape {list(tensor.shape)}, but the training config calls for {list(shape)}. "
-            "Check that no shard is missing and that the config is this checkpoint's, or correct it with `--set`."
-        )
-    return tensor
+def _missing_tensor(name: str) -> CheckpointError:
+    return CheckpointError(
+        f"The tensor {name} is missing, though the training config calls for it. "
+        "Copy the whole checkpoint again, or correct the config with `--set`."
+    )

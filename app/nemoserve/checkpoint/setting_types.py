@@ -1,0 +1,50 @@
+"""The types that a setting can have, as functions to give to `TrainingConfig.get`.
+
+Each returns the value that it is given, checked, or raises a ValueError whose text finishes the sentence "The setting X
+is Y, but ...".
+"""
+
+import math
+from contextlib import suppress
+from typing import SupportsFloat
+
+
+def count(value: object) -> int:
+    """Accept a whole number above 0."""
+    if type(value) is not int or value < 1:
+        raise ValueError("it must be a whole number above 0")
+    return value
+
+
+def number(value: object) -> float:
+    """Accept a finite number above 0. It may come as text, which is what YAML 1.1 takes `1e-5` for."""
+    parsed = math.nan
+    if isinstance(value, SupportsFloat | str | bytes):
+        with suppress(TypeError, ValueError, OverflowError):
+            parsed = float(value)
+    if isinstance(value, bool) or not 0 < parsed < math.inf:
+        raise ValueError("it must be a number above 0")
+    return parsed
+
+
+def flag(value: object) -> bool:
+    """Accept true or false."""
+    if not isinstance(value, bool):
+        raise ValueError("it must be true or false")
+    return value
+
+
+def text(value: object) -> str:
+    """Accept text, or a function or class, which a config records by name as `_target_`. That is never imported."""
+    if isinstance(value, dict):
+        value = value.get("_target_")
+    if not isinstance(value, str):
+        raise ValueError("it must be text")
+    return value
+
+
+def texts(value: object) -> list[str]:
+    """Accept a list of texts."""
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise ValueError("it must be a list of texts")
+    return value

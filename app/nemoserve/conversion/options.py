@@ -1,0 +1,123 @@
+"""The options that a user can give to a conversion."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, TypedDict
+
+from nemoserve.checkpoint.reader import config_text
+from nemoserve.checkpoint.source import CheckpointSource
+from nemoserve.checkpoint.tokenizers.discovery import tokenizer_files
+from nemoserve.conversion.manifest import RecordedOptions
+from nemoserve.errors import ConfigError, did_you_mean
+from nemoserve.families.registry import named_family
+from nemoserve.storage.blobs import Blob, Tree
+from nemoserve.storage.damage import reporting_damage
+from nemoserve.storage.locations import store_of
+
+if TYPE_CHECKING:
+    from nemoserve.config import WeightStorage
+
+_DTYPE_SPELLINGS = {
+    "auto": None,
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("float16", "fp16", "half"), "float16"),
+    **dict.fromkeys(("float32", "fp32", "float"), "float32"),
+}
+
+
+@dataclass(frozen=True)
+class ConversionOptions:
+    """Everything besides the checkpoint that shapes the output. An option that is None is left to the checkpoint."""
+
+    dtype: str | None = None
+    model_type: str | None = None
+    overrides: Mapping[str, object] = field(default_factory=dict)
+    training_config: str | None = None  # The text itself, not a path.
+    tokenizer: Tree | Blob | None = None
+    tokenizer_location: str | None = None
+
+    def record(self) -> RecordedOptions:
+        """Return the options as the manifest stores them. They are also part of a conversion's key in the cache."""
+        return {
+            "dtype": self.dtype,
+            "model_type": self.model_type,
+            "overrides": dict(sorted(self.overrides.items())),
+            "training_config": self.training_config,
+            "tokenizer_supplied": self.tokenizer is not None,
+        }
+
+
+class TokenizerOptions(TypedDict, total=False):
+    """The fields of `ConversionOptions` that a tokenizer given by the user fills."""
+
+    tokenizer: Tree | Blob
+    tokenizer_location: str
+
+
+def resolve_options(
+    *,
+    dtype: str | None = None,
+    model_type: str | None = None,
+    tokenizer: str | Path | None = None,
+    training_config: str | Path | None = None,
+    overrides: Mapping[str, object] | None = None,
+) -> ConversionOptions:
+    """Check the options as a user gives them, and find the files that they name."""
+    return ConversionOptions(
+        dtype=_standard_dtype(dtype),
+        training_config=None if training_config is None else _read_config_file(training_config),
+        model_type=named_family(model_type).name if model_type else None,
+        overrides=dict(overrides or {}),
+        **tokenizer_at(tokenizer),
+    )
+
+
+def tokenizer_at(location: str | Path | None) -> TokenizerOptions:
+    """Find the files of the tokenizer that the user named, if any."""
+    if location is None:
+        return {}
+    return {"tokenizer": tokenizer_files(str(location)), "tokenizer_location": str(location)}
+
+
+def _standard_dtype(dtype: str | None) -> str | None:
+    spelling = str(dtype or "auto").lower().removeprefix("torch.")
+    if spelling not in _DTYPE_SPELLINGS:
+        hint = did_you_mean(spelling, _DTYPE_SPELLINGS)
+        raise ConfigError(f"The dtype {spelling!r} is not auto, bfloat16, float16 or float32.{hint}")
+    return _DTYPE_SPELLINGS[spelling]
+
+
+def _read_config_file(location: str | Path) -> str:
+    store, path = store_of(str(location))
+    file = store.file(path)
+    if not file:
+        raise store.missing(path)
+    return config_text(file)
+
+
+def require_options_suit_hugging_face(
+    source: CheckpointSource, options: ConversionOptions, storage: "WeightStorage" = "auto"
+) -> None:
+    """Refuse the options that only a conversion applies, since a Hugging Face model is not converted."""
+    assert not isinstance(source.content, Blob)
+
+    def refusal(setting: str, remedy: str) -> ConfigError:
+        return ConfigError(
+            f"{source.name} is a Hugging Face model, which is used as it is, so {setting} cannot apply. {remedy}"
+        )
+
+    if options.tokenizer is not None:
+        raise refusal("`tokenizer`", "Leave it out, or put that tokenizer's files in a copy of the model's folder.")
+    if options.overrides:
+        raise refusal("`overrides`", "Leave it out. To change config.json, use `engine: {hf_overrides: {...}}`.")
+    if options.training_config is not None:
+        raise refusal("`training_config`", "Leave it out: the model's config.json is what counts.")
+    if storage == "memory" and "://" in source.name:
+        raise refusal("`weight_storage: memory`", "Leave it out to have the model copied into the cache.")
+    if options.model_type is not None:
+        config = source.content["config.json"]
+        with reporting_damage(config.name):
+            recorded = config.json().get("model_type")
+        if recorded != options.model_type:
+            raise refusal(f"`model_type: {options.model_type}`", f"Leave it out: its config.json says {recorded!r}.")
