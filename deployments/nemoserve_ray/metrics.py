@@ -1,6 +1,11 @@
-"""nemoserve's own metrics, on Ray's Prometheus endpoint. No label's value comes from a client."""
+"""nemoserve's own metrics, on Ray's Prometheus endpoint. No label's value comes from a client.
+
+Each metric is made once in a process, when it is first needed, and all models share it under the label `model`.
+Counters start at zero, since a series that first appears at 1 would hide its first event from Prometheus's `rate`.
+"""
 
 from functools import cache
+from typing import Literal
 
 from ray.util.metrics import Counter, Gauge, Histogram
 
@@ -20,51 +25,55 @@ def _gauge(name: str, description: str) -> Gauge:
 
 
 @cache
-def _first_token() -> Histogram:
+def _first_token_histogram() -> Histogram:
     description = "From a streamed request's arrival to its first token."
     return Histogram("nemoserve_first_token_seconds", description, _FIRST_TOKEN_BOUNDS_S, ("model",))
 
 
 class RequestMetrics:
+    """What one ingress replica reports about one model's requests."""
+
     def __init__(self, model: str) -> None:
         self._tags = {"model": model}
         self._requests = _counter("requests", "Requests by how they ended. 499: the client left.", "route", "status")
         self._shed = _counter("shed_requests", "Requests refused because the queue was full.")
         self._moved = _counter("resumptions", "Requests that moved after their replica was lost.", "kind")
         self._adapters = _counter("adapter_requests", "Requests by whether the replica held their adapter.", "result")
-        # A series that first appears at 1 would hide its first event from `rate`.
-        for counter, tags in (
-            (self._shed, {}),
-            *((self._moved, {"kind": kind}) for kind in ("retried", "resumed")),
-            *((self._adapters, {"result": result}) for result in ("hit", "miss")),
-        ):
-            ray_internals.start_at_zero(counter, self._tags | tags)
+        ray_internals.start_at_zero(self._shed, dict(self._tags))
+        for kind in ("retried", "resumed"):
+            ray_internals.start_at_zero(self._moved, self._tags | {"kind": kind})
+        for result in ("hit", "miss"):
+            ray_internals.start_at_zero(self._adapters, self._tags | {"result": result})
 
-    def ended(self, route: str, status: int) -> None:
+    def count_request(self, route: str, status: int) -> None:
+        """Count a request that has ended with this HTTP status."""
         self._requests.inc(tags=self._tags | {"route": route, "status": str(status)})
 
-    def first_token(self, seconds: float) -> None:
-        _first_token().observe(seconds, self._tags)
+    def observe_first_token(self, seconds: float) -> None:
+        _first_token_histogram().observe(seconds, self._tags)
 
-    def shed(self) -> None:
+    def count_shed_request(self) -> None:
         self._shed.inc(tags=self._tags)
 
-    def moved(self, kind: str) -> None:
+    def count_moved_request(self, kind: Literal["retried", "resumed"]) -> None:
         self._moved.inc(tags=self._tags | {"kind": kind})
 
-    def adapter(self, hit: bool) -> None:
+    def count_adapter_request(self, hit: bool) -> None:
         self._adapters.inc(tags=self._tags | {"result": "hit" if hit else "miss"})
 
-    def state(self, *, can_answer: bool, replicas: int, in_flight: int, queued: float) -> None:
-        _gauge("model_ready", "1 if the model can answer, or is at zero replicas by choice.").set(
-            can_answer, self._tags
-        )
-        _gauge("replicas", "Running replicas.").set(replicas, self._tags)
-        _gauge("requests_in_flight", "Requests that this ingress holds.").set(in_flight, self._tags)
-        _gauge("queued_requests", "This ingress's share of those that no replica has room for.").set(queued, self._tags)
+    def set_gauges(self, *, can_answer: bool, replicas: int, in_flight: int, queued: float) -> None:
+        self._set_gauge("model_ready", "1 if the model can answer, or is at zero replicas by choice.", can_answer)
+        self._set_gauge("replicas", "Running replicas.", replicas)
+        self._set_gauge("requests_in_flight", "Requests that this ingress holds.", in_flight)
+        self._set_gauge("queued_requests", "This ingress's share of those that no replica has room for.", queued)
+
+    def _set_gauge(self, name: str, description: str, value: float) -> None:
+        _gauge(name, description).set(value, self._tags)
 
 
 class ConversionMetrics:
+    """What a model's Converter reports about the conversions of the model and of its adapters."""
+
     def __init__(self, model: str) -> None:
         self._model = model
         self._counter = _counter("conversions", "Conversions of the model and its adapters.", "kind", "outcome")
@@ -72,4 +81,5 @@ class ConversionMetrics:
             ray_internals.start_at_zero(self._counter, {"model": model, "kind": kind, "outcome": outcome})
 
     def count(self, kind: str, outcome: str) -> None:
+        """`kind` is "model" or "adapter", and `outcome` is "converted" or "refused"."""
         self._counter.inc(tags={"model": self._model, "kind": kind, "outcome": outcome})

@@ -1,4 +1,4 @@
-"""Who may ask. Keys come from the ingress's own environment, and only their digests are kept."""
+"""Decide who may use which route. Keys come from the ingress's own environment, and only their digests are kept."""
 
 import hashlib
 import hmac
@@ -6,73 +6,96 @@ import ipaddress
 import os
 import re
 from collections.abc import Collection
-from contextlib import suppress
 
 from nemoserve.config import ADMIN_KEYS, API_KEYS, IngressArgs
 from nemoserve.errors import ConfigError
 from nemoserve_ray.ingress.responses import ApiError
 
-PROBES = ("/health", "/ready", "/v2/health/live", "/v2/health/ready")
-_ADMIN_PATH = re.compile(r"/v1/models/[^/]+/adapters/.*", re.DOTALL)
-_TRITON_PATH = re.compile(r"/v2/models/([^/]+)(/.*)?", re.DOTALL)
+PROBE_PATHS = ("/health", "/ready", "/v2/health/live", "/v2/health/ready")  # These never need a key.
+_ADAPTER_PATH = re.compile(r"/v1/models/[^/]+/adapters/.*", re.DOTALL)
+_TRITON_MODEL_PATH = re.compile(r"/v2/models/(?P<model>[^/]+)(/.*)?", re.DOTALL)
 
 
-class Keys:
+class KeySet:
+    """The comma-separated keys in one environment variable. It is false if there are none."""
+
     def __init__(self, variable: str) -> None:
-        keys = filter(None, map(bytes.strip, os.environb.get(variable.encode(), b"").split(b",")))
-        self._digests = [hashlib.sha256(key).digest() for key in keys]  # Of one length, so that timing tells none.
+        value = os.environb.get(variable.encode(), b"")
+        keys = [key.strip() for key in value.split(b",")]
+        # Digests all have the same length, so the time that a comparison takes says nothing about a key.
+        self._digests = [hashlib.sha256(key).digest() for key in keys if key]
 
     def __bool__(self) -> bool:
         return bool(self._digests)
 
-    def accept(self, authorization: str | None) -> bool:
+    def accepts(self, authorization: str | None) -> bool:
+        """Whether this `Authorization` header carries one of the keys."""
         scheme, _, key = (authorization or "").strip().partition(" ")
         digest = hashlib.sha256(key.strip().encode("latin-1", "replace")).digest()
-        return sum(hmac.compare_digest(digest, each) for each in self._digests) > 0 and scheme.lower() == "bearer"
+        # A list, so that every key is compared whichever one matches.
+        matches = [hmac.compare_digest(digest, known) for known in self._digests]
+        return any(matches) and scheme.lower() == "bearer"
 
 
 class Access:
+    """The rules for keys. With no API keys set anyone may run inference; with no admin keys nobody may upload."""
+
     def __init__(self, anonymous_triton_models: Collection[str] = ()) -> None:
-        self._api_keys, self._admin_keys = Keys(API_KEYS), Keys(ADMIN_KEYS)
-        self._open_models = anonymous_triton_models
+        self._api_keys = KeySet(API_KEYS)
+        self._admin_keys = KeySet(ADMIN_KEYS)
+        self._anonymous_triton_models = anonymous_triton_models
 
     def allows(self, authorization: str | None) -> bool:
-        return not self._api_keys or self._api_keys.accept(authorization)
+        """Whether a request with this `Authorization` header may use the routes that need an API key."""
+        return not self._api_keys or self._api_keys.accepts(authorization)
 
-    def require(self, authorization: str | None, triton_model: str | None = None) -> None:
-        is_open = triton_model is not None and triton_model.partition(":")[0] in self._open_models
-        if not (is_open or self.allows(authorization)):
+    def require_api_key(self, authorization: str | None, triton_model: str | None = None) -> None:
+        """`triton_model` is the model that a Triton request names, since some of those take no key."""
+        if triton_model is not None:
+            base_model = triton_model.partition(":")[0]
+            if base_model in self._anonymous_triton_models:
+                return
+        if not self.allows(authorization):
             raise ApiError(401, "invalid_api_key", "This needs an API key. Send `Authorization: Bearer KEY`.")
 
-    def require_for_route(self, method: str, path: str, authorization: str | None) -> None:
-        if method in ("PUT", "DELETE") and _ADMIN_PATH.fullmatch(path):
-            if not self._admin_keys:
-                raise ApiError(
-                    403, "admin_disabled", f"Adapters cannot be changed over HTTP until {ADMIN_KEYS} is set."
-                )
-            if not self._admin_keys.accept(authorization):
-                raise ApiError(401, "invalid_api_key", "This needs an admin key. Send `Authorization: Bearer KEY`.")
-        elif path not in PROBES:
-            self.require(authorization, match[1] if (match := _TRITON_PATH.fullmatch(path)) else None)
+    def require_key_for_route(self, method: str, path: str, authorization: str | None) -> None:
+        """Raise unless an HTTP request has the kind of key that its route needs."""
+        if method in ("PUT", "DELETE") and _ADAPTER_PATH.fullmatch(path):
+            self._require_admin_key(authorization)
+        elif path not in PROBE_PATHS:
+            triton_path = _TRITON_MODEL_PATH.fullmatch(path)
+            triton_model = triton_path["model"] if triton_path else None
+            self.require_api_key(authorization, triton_model)
+
+    def _require_admin_key(self, authorization: str | None) -> None:
+        if not self._admin_keys:
+            raise ApiError(403, "admin_disabled", f"Adapters cannot be changed over HTTP until {ADMIN_KEYS} is set.")
+        if not self._admin_keys.accepts(authorization):
+            raise ApiError(401, "invalid_api_key", "This needs an admin key. Send `Authorization: Bearer KEY`.")
 
 
 def warnings_at_start(args: IngressArgs, host: str) -> list[str]:
-    """Raises if the service would be open to a network without that having been asked for."""
+    """Say what can be used without a key on a service that listens on `host`.
+
+    Raises if the service would be open to a network without that having been asked for.
+    """
     if has_api_keys():
         names = ", ".join(args.anonymous_triton_models)
         return [f"warning: Triton's routes of {names} take no key (anonymous_triton_models)."] if names else []
     if is_loopback(host):
         return []
     if not args.allow_anonymous:
-        raise open_to_a_network(host)
+        raise missing_keys_error(host)
     return [f"warning: anyone who reaches {host} may use every model (allow_anonymous)."]
 
 
 def has_api_keys() -> bool:
-    return bool(Keys(API_KEYS))
+    """Whether this process's environment holds any API key."""
+    return bool(KeySet(API_KEYS))
 
 
-def open_to_a_network(host: str) -> ConfigError:
+def missing_keys_error(host: str) -> ConfigError:
+    """The error for a service that listens on a network and has no API keys."""
     return ConfigError(
         f"The service listens on {host}, and {API_KEYS} is not set on the ingress's node. Set it there, or serve "
         "without keys by `allow_anonymous: true` in the ingress's args."
@@ -80,6 +103,10 @@ def open_to_a_network(host: str) -> ConfigError:
 
 
 def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
+    try:
         return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
+    except ValueError:  # It is a name.
+        return host == "localhost"
+
+
+open_to_a_network = missing_keys_error  # TEMP

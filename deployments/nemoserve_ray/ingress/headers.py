@@ -10,7 +10,10 @@ def middleware() -> list[Middleware]:
 
 
 class DropUnreadableHeaders:
-    """A request that so loses its id is given a new one. A key may be any bytes, and Serve does not read it."""
+    """Removes the headers that are not UTF-8. A request that loses its id in this way is given a new one.
+
+    `Authorization` stays, since a key may be any bytes and Serve does not read it.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -1,33 +1,43 @@
 """`GET /openapi.json`, made from the routes themselves. vLLM's documents list the rest of its routes' fields."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from nemoserve.config import Limits
-from nemoserve.protocol.triton.schema import INPUTS
-from nemoserve_ray.ingress.access import PROBES
+from nemoserve.json_types import JsonObject
+from nemoserve_ray.ingress.access import PROBE_PATHS
 
-Schema = dict[str, Any]
+Schema = JsonObject  # A JSON Schema.
 
-_TEXT: Schema = {"type": "string"}
-_WHOLE: Schema = {"type": "integer"}
-_NUMBER: Schema = {"type": "number"}
-_FLAG: Schema = {"type": "boolean"}
-_VERSION = version("nemoserve")  # Once, since it reads files.
+STRING: Schema = {"type": "string"}
+INTEGER: Schema = {"type": "integer"}
+NUMBER: Schema = {"type": "number"}
+BOOLEAN: Schema = {"type": "boolean"}
+_VERSION = version("nemoserve")  # Looked up once, since that reads files.
 
 
-class Body(NamedTuple):
+class RequestBody(NamedTuple):
+    """What a route takes as its body."""
+
     schema: Schema
     media_type: str = "application/json"
-    names_a_model: bool = False
+    names_a_model: bool = False  # If so, the document adds a `model` field that lists the present models.
 
 
 class DescribedRoute(Route):
+    """A route that carries its own entry for the OpenAPI document, so that the document cannot miss one."""
+
     def __init__(
-        self, method: str, path: str, endpoint: Callable[..., Any], summary: str, body: Body | None = None
+        self,
+        method: str,
+        path: str,
+        endpoint: Callable[..., Awaitable[Response | None]],
+        summary: str,
+        body: RequestBody | None = None,
     ) -> None:
         super().__init__(path, endpoint, methods=[method])
         self.method = method
@@ -35,60 +45,30 @@ class DescribedRoute(Route):
         self.body = body
 
 
-def _list(items: Schema) -> Schema:
+def array_of(items: Schema) -> Schema:
     return {"type": "array", "items": items}
 
 
-def _object(*required: str, **properties: Schema) -> Schema:
+def object_with(properties: dict[str, Schema], *, required: Sequence[str]) -> Schema:
     return {"type": "object", "properties": properties, "required": list(required)}
 
 
-_KINDS = {"BYTES": _TEXT, "INT64": _WHOLE, "FP32": _NUMBER, "BOOL": _FLAG}
-_TENSOR_FIELDS = {
-    "name": {"enum": list(INPUTS)},
-    "datatype": {"enum": list(_KINDS)},
-    "shape": _list(_WHOLE),
-    "data": _list({"anyOf": list(_KINDS.values())}),
-}
-TRITON_INFER = Body(_object("inputs", inputs=_list(_object(*_TENSOR_FIELDS, **_TENSOR_FIELDS))))
-TRITON_GENERATE = Body(_object("prompts", **{name: _KINDS[kind] for name, kind in INPUTS.items()}))
-UPLOAD = Body(_TEXT | {"format": "binary"}, "application/octet-stream")
+def document_route(current_document: Callable[[], JsonObject]) -> DescribedRoute:
+    """The document is made anew for each request, since models come and go."""
+
+    async def show_document(request: Request) -> Response:
+        return JSONResponse(current_document())
+
+    return DescribedRoute("GET", "/openapi.json", show_document, "This document")
 
 
-def inference_body(path: str, limits: Limits) -> Body:
-    return Body(_common_fields(limits).get(path, _object()), names_a_model=True)
-
-
-def _common_fields(limits: Limits) -> dict[str, Schema]:
-    texts = {"anyOf": [_TEXT, _list(_TEXT)]}
-    prompts = {"anyOf": [_TEXT, _list(_TEXT), _list(_WHOLE), _list(_list(_WHOLE))]}
-    messages = _list(_object("role", "content", role={"enum": ["system", "user", "assistant"]}, content=_TEXT))
-    sampling = {
-        **dict.fromkeys(("max_tokens", "seed", "top_k", "priority"), _WHOLE),
-        **dict.fromkeys(("temperature", "top_p", "presence_penalty", "frequency_penalty"), _NUMBER),
-        "n": _WHOLE | {"minimum": 1, "maximum": limits.max_n},
-        "stop": texts,
-        "stream": _FLAG,
-    }
-    options = {"input_type": {"enum": ["query", "passage"]}, "truncate_prompt_tokens": _WHOLE}
-    return {
-        "/v1/chat/completions": _object("messages", messages=messages, **sampling),
-        "/v1/completions": _object("prompt", prompt=prompts, logprobs=_WHOLE, echo=_FLAG, **sampling),
-        **dict.fromkeys(("/v1/embeddings", "/pooling", "/classify"), _object("input", input=prompts, **options)),
-        **dict.fromkeys(("/score", "/v1/score"), _object("queries", "documents", queries=texts, documents=texts)),
-        **dict.fromkeys(
-            ("/rerank", "/v1/rerank", "/v2/rerank"), _object("query", "documents", query=_TEXT, documents=texts)
-        ),
-        "/tokenize": _object("prompt", prompt=_TEXT),
-        "/detokenize": _object("tokens", tokens=_list(_WHOLE)),
-    }
-
-
-def document(routes: Sequence[DescribedRoute], models: list[str]) -> Schema:
-    model = _TEXT | ({"enum": models} if models else {})
-    paths: dict[str, Schema] = {}
+def document(routes: Sequence[DescribedRoute], model_names: list[str]) -> JsonObject:
+    """The OpenAPI document of a service with these routes and models."""
+    model_schema = STRING | {"enum": model_names} if model_names else STRING
+    paths: dict[str, JsonObject] = {}
     for route in routes:
-        paths.setdefault(route.path_format, {})[route.method.lower()] = _operation(route, model)
+        operations = paths.setdefault(route.path_format, {})
+        operations[route.method.lower()] = _operation(route, model_schema)
     return {
         "openapi": "3.1.0",
         "info": {"title": "nemoserve", "version": _VERSION},
@@ -98,11 +78,11 @@ def document(routes: Sequence[DescribedRoute], models: list[str]) -> Schema:
     }
 
 
-def _operation(route: DescribedRoute, model: Schema) -> Schema:
-    operation: Schema = {
+def _operation(route: DescribedRoute, model_schema: Schema) -> JsonObject:
+    operation: JsonObject = {
         "summary": route.summary,
         "parameters": [
-            {"name": name, "in": "path", "required": True, "schema": model if name == "model" else _TEXT}
+            {"name": name, "in": "path", "required": True, "schema": model_schema if name == "model" else STRING}
             for name in route.param_convertors
         ],
         "responses": {"200": {"description": "The answer"}, "default": {"description": "An error, with its cause"}},
@@ -110,8 +90,9 @@ def _operation(route: DescribedRoute, model: Schema) -> Schema:
     if route.body:
         schema = route.body.schema
         if route.body.names_a_model:
-            schema = _object("model", *schema["required"], model=model, **schema["properties"])
+            properties = {"model": model_schema, **schema["properties"]}
+            schema = object_with(properties, required=["model", *schema["required"]])
         operation["requestBody"] = {"required": True, "content": {route.body.media_type: {"schema": schema}}}
-    if route.path in PROBES:
+    if route.path in PROBE_PATHS:
         operation["security"] = []
     return operation

@@ -5,7 +5,7 @@ knows of no model. Its application never counts as running, so KubeRay leaves th
 """
 
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import grpc
 import ray
@@ -20,8 +20,13 @@ from nemoserve_ray.ingress.responses import ApiError
 from nemoserve_ray.model.deployment_info import INGRESS
 from nemoserve_ray.triton_servicer import SERVICE
 
+if TYPE_CHECKING:
+    from google.protobuf.message import Message
+    from ray.serve.grpc_util import RayServegRPCContext
+
 
 def refuse_to_start(cause: str) -> serve.Application:
+    """The application to deploy in place of an ingress that failed for this cause."""
     print(f"nemoserve: the ingress failed: {cause}")
     if not ray.is_initialized() or ray_internals.has_replicas_named(INGRESS):
         raise RayServeException(cause) from None  # A builder that fails leaves an older ingress serving.
@@ -31,28 +36,33 @@ def refuse_to_start(cause: str) -> serve.Application:
 
 
 class Failure:
-    """Fails the application, with the cause as its status message."""
+    """A deployment that never starts. That fails the application, with the cause as its status message."""
 
     def __init__(self, cause: str) -> None:
         raise RayServeException(cause)
 
 
 class Refusal:
-    def __init__(self, cause: str, failure: Any) -> None:
+    """A deployment that answers every HTTP request and every gRPC call with the cause."""
+
+    def __init__(self, cause: str, failure: object) -> None:
         """`failure` is an argument only because that is how a deployment joins an application."""
         self._message = f"The ingress did not start: {cause}"
 
     async def __call__(self, request: Request) -> Response:
         return ApiError(503, "ingress_failed", self._message).response()
 
-    async def refuse_call(self, request: Any, grpc_context: Any) -> Any:
+    async def refuse_call(self, request: "Message", grpc_context: "RayServegRPCContext") -> "Message":
         grpc_context.set_code(grpc.StatusCode.UNAVAILABLE)
         grpc_context.set_details(self._message)
         return request  # Serve needs some message, which gRPC does not send with an error.
 
-    async def refuse_stream(self, requests: AsyncIterator[Any], grpc_context: Any) -> AsyncIterator[Any]:
+    async def refuse_stream(
+        self, requests: AsyncIterator["Message"], grpc_context: "RayServegRPCContext"
+    ) -> AsyncIterator["Message"]:
         yield service_pb2.ModelStreamInferResponse(error_message=self._message)
 
 
-for _method in SERVICE.methods:
-    setattr(Refusal, _method.name, Refusal.refuse_stream if _method.server_streaming else Refusal.refuse_call)
+# Serve calls the method that has the same name as the RPC.
+for _rpc in SERVICE.methods:
+    setattr(Refusal, _rpc.name, Refusal.refuse_stream if _rpc.server_streaming else Refusal.refuse_call)

@@ -1,4 +1,4 @@
-"""The ingress's copy of a model's adapters, which it follows from the model's Converter."""
+"""The ingress's copy of the list of a model's adapters, which it follows from the model's Converter."""
 
 import asyncio
 import logging
@@ -13,134 +13,169 @@ from nemoserve.adapters.views import AdapterView, State
 from nemoserve.background import keep_running
 from nemoserve.errors import did_you_mean
 from nemoserve.protocol.calls import AdapterRef
-from nemoserve_ray.ingress.responses import ApiError
+from nemoserve_ray.ingress.responses import MAX_NAME_SHOWN, ApiError
 from nemoserve_ray.model.adapter_feed import GONE_AFTER_S, Snapshot
 
 CallConverter = Callable[..., Awaitable[Any]]
-"""Takes the name of one of the Converter's methods, and then its arguments."""
+"""Takes the name of one of the Converter's methods, and then its arguments. Serve calls methods by name, untyped."""
 
-_NAMES_SHOWN = 20
-_RETRY_AFTER_S = 10
+_MAX_ADAPTERS_LISTED = 20  # In the error for an adapter that does not exist.
+_MAX_SPELLINGS_COMPARED = 200
+_CLIENT_RETRY_AFTER_S = 10
+_ASK_AGAIN_AFTER_S = 1
 _ANY_ADAPTER = "*"  # In `/status`, for an error that is not of one adapter.
 
 logger = logging.getLogger("ray.serve")
 
 
-def _unavailable(cause: str) -> ApiError:
-    message = f"{cause} nemoserve keeps trying."
-    return ApiError(503, "adapter_unavailable", message, param="model", retry_after_s=_RETRY_AFTER_S)
-
-
 class AdapterDirectory:
+    """Looks up adapters by name without asking the Converter, and tells the Converter which versions are in use."""
+
     def __init__(self, model: str, call_converter: CallConverter) -> None:
-        self._model = model
+        self._model_name = model
         self.call_converter = call_converter
-        self.snapshot: Snapshot | None = None
-        self.hits = self.misses = 0  # Requests whose replica held their adapter already, and the others.
-        self._in_use: Counter[str] = Counter()
-        self._changed = asyncio.Event()
-        self._following: asyncio.Task[None] | None = None
+        self.snapshot: Snapshot | None = None  # None until the Converter has answered.
+        self.hits = 0  # Requests whose replica had their adapter loaded already.
+        self.misses = 0
+        self._requests_by_version: Counter[str] = Counter()
+        self._snapshot_changed = asyncio.Event()
+        self._follow_task: asyncio.Task[None] | None = None
 
     @property
     def views(self) -> dict[str, AdapterView]:
+        """The state of each adapter, by name."""
         return self.snapshot.adapters if self.snapshot else {}
 
     @property
-    def _scan_fault(self) -> str | None:
-        return self.snapshot.fault if self.snapshot else None
-
-    @property
     def enabled(self) -> bool:
-        return self._following is not None
+        return self._follow_task is not None
 
     def enable(self, enabled: bool) -> None:
-        if enabled and self._following is None:
-            self._following = keep_running(self._follow, f"follows the adapters of {self._model!r}", logger)
-        elif not enabled and self._following is not None:
-            self._following.cancel()
-            self._following = self.snapshot = None
+        """Start or stop following the Converter, according to whether the deployed model takes adapters."""
+        if enabled and self._follow_task is None:
+            description = f"follows the adapters of {self._model_name!r}"
+            self._follow_task = keep_running(self._follow_converter, description, logger)
+        elif not enabled and self._follow_task is not None:
+            self._follow_task.cancel()
+            self._follow_task = None
+            self.snapshot = None
 
-    async def _follow(self) -> None:
-        """While the Converter is away, the adapters go on being served as they were."""
-        me = uuid.uuid4().hex
-        while True:
-            try:
-                revision = self.snapshot.revision if self.snapshot else None
-                async with asyncio.timeout(GONE_AFTER_S):
-                    snapshot = await self.call_converter("next_snapshot", me, revision, list(self._in_use))
-            except Exception as error:
-                logger.warning("The Converter of %r did not answer: %r", self._model, error)
-                await asyncio.sleep(1)
-                continue
-            if snapshot is not None:
-                self.snapshot = snapshot
-                self._changed.set()
-                self._changed = asyncio.Event()
+    def usable_names(self) -> list[str]:
+        """The adapters that a request may name, sorted."""
+        return sorted(name for name, view in self.views.items() if view.usable)
+
+    def ready_view(self, name: str) -> AdapterView:
+        """The state of an adapter that a request may name. For any other, this raises an error that says why not."""
+        view = self.views.get(name)
+        if view is None:
+            raise self._unknown_adapter_error(name)
+        if not view.usable:
+            raise self._unusable_adapter_error(name, view)
+        return view
 
     async def until_decided(self, name: str | None) -> None:
-        """Wait while the adapters are not known yet, or this one's turn to be converted has yet to come."""
-        while self.enabled and (
-            self.snapshot is None
-            or (name is not None and name in self.views and self.views[name].state is State.QUEUED)
-        ):
+        """Wait while the adapters are not known yet, or while this one waits for its turn to be converted."""
+        while self.enabled and (self.snapshot is None or self._is_queued(name)):
             with suppress(TimeoutError):
-                async with asyncio.timeout(1):
-                    changed = self._changed
+                async with asyncio.timeout(_ASK_AGAIN_AFTER_S):
+                    snapshot_changed = self._snapshot_changed  # Taken first, since the change may come during the call.
                     if self.snapshot:
                         with suppress(ApiError):
                             await self.call_converter("hurry", name)
-                    await changed.wait()
-
-    def ready_view(self, name: str) -> AdapterView:
-        view = self.views.get(name)
-        if view is not None and view.usable:
-            return view
-        subject = f"The adapter {name[:200]!r} of {self._model!r}"
-        if view is None and self._scan_fault:
-            raise _unavailable(f"{subject} cannot be looked for now: {self._scan_fault}")
-        if view is None:
-            known = sorted(other for other, each in self.views.items() if each.usable)
-            more = f" and {len(known) - _NAMES_SHOWN} more in /v1/models" if len(known) > _NAMES_SHOWN else ""
-            listing = f"Its adapters are: {', '.join(known[:_NAMES_SHOWN]) or 'none'}{more}."
-            message = f"{subject} does not exist. {listing}{did_you_mean(name[:200], known[:200])}"
-            raise ApiError(404, "model_not_found", message, param="model")
-        if view.state is State.UNAVAILABLE:
-            raise _unavailable(f"{subject} cannot be served now: {view.error}")
-        if view.state is State.ARRIVING:
-            so_far = f" If the copy has ended: {view.error}" if view.error else ""
-            raise ApiError(404, "model_not_found", f"{subject} seems to be still being copied.{so_far}", param="model")
-        status, code = (409, "adapter_conflict") if view.state is State.CONFLICT else (422, "invalid_adapter")
-        raise ApiError(status, code, f"{subject} cannot be served: {view.error}", param="model")
+                    await snapshot_changed.wait()
 
     @asynccontextmanager
     async def use(self, name: str) -> AsyncIterator[AdapterRef]:
-        """The present version, which the Converter will keep for as long as this lasts."""
+        """Give the adapter's present version, which the Converter keeps on disk for as long as this block lasts."""
         version = self.ready_view(name).version
         assert self.snapshot is not None
         assert version is not None
-        self._in_use[version] += 1
+        self._requests_by_version[version] += 1
         try:
             folder = os.path.join(self.snapshot.folder, version)
-            yield AdapterRef(f"{self._model}:{name}", version, folder, self.snapshot.base_fingerprint)
+            yield AdapterRef(f"{self._model_name}:{name}", version, folder, self.snapshot.base_fingerprint)
         finally:
-            self._in_use[version] -= 1
-            if not self._in_use[version]:
-                del self._in_use[version]
+            self._requests_by_version[version] -= 1
+            if not self._requests_by_version[version]:
+                del self._requests_by_version[version]
 
-    def count(self, hit: bool) -> None:
-        self.hits += hit
-        self.misses += not hit
+    def count_request(self, hit: bool) -> None:
+        if hit:
+            self.hits += 1
+        else:
+            self.misses += 1
 
-    def status(self) -> dict[str, Any]:
-        problems = {
+    def status(self) -> dict[str, object]:
+        """The adapters' part of `/status`: how many are in each state, and what is wrong with which."""
+        errors = {
             name: view.error for name, view in self.views.items() if view.error and view.state is not State.ARRIVING
         }
         if self._scan_fault:
-            problems[_ANY_ADAPTER] = self._scan_fault
-        counts = Counter(view.state for view in self.views.values())
+            errors[_ANY_ADAPTER] = self._scan_fault
+        adapters_by_state = Counter(view.state for view in self.views.values())
         return {
-            **{state: counts[state] for state in State},
+            **{state: adapters_by_state[state] for state in State},
             "hits": self.hits,
             "misses": self.misses,
-            "errors": problems,
+            "errors": errors,
         }
+
+    async def _follow_converter(self) -> None:
+        """Long-poll the Converter for changes. While it is away, the adapters go on being served as they were."""
+        listener_id = uuid.uuid4().hex
+        while True:
+            revision = self.snapshot.revision if self.snapshot else None
+            versions_in_use = list(self._requests_by_version)
+            try:
+                async with asyncio.timeout(GONE_AFTER_S):
+                    snapshot = await self.call_converter("next_snapshot", listener_id, revision, versions_in_use)
+            except Exception as error:
+                logger.warning("The Converter of %r did not answer: %r", self._model_name, error)
+                await asyncio.sleep(_ASK_AGAIN_AFTER_S)
+                continue
+            if snapshot is not None:
+                self.snapshot = snapshot
+                self._snapshot_changed.set()
+                self._snapshot_changed = asyncio.Event()
+
+    @property
+    def _scan_fault(self) -> str | None:
+        """Why the Converter could not look through the adapters, if it could not."""
+        return self.snapshot.fault if self.snapshot else None
+
+    def _is_queued(self, name: str | None) -> bool:
+        return name is not None and name in self.views and self.views[name].state is State.QUEUED
+
+    def _unknown_adapter_error(self, name: str) -> ApiError:
+        subject = self._subject_of_error(name)
+        if self._scan_fault:
+            return _unavailable_error(f"{subject} cannot be looked for now: {self._scan_fault}")
+        known = self.usable_names()
+        listed = ", ".join(known[:_MAX_ADAPTERS_LISTED]) or "none"
+        if len(known) > _MAX_ADAPTERS_LISTED:
+            listed += f" and {len(known) - _MAX_ADAPTERS_LISTED} more in /v1/models"
+        suggestion = did_you_mean(name[:MAX_NAME_SHOWN], known[:_MAX_SPELLINGS_COMPARED])
+        message = f"{subject} does not exist. Its adapters are: {listed}.{suggestion}"
+        return ApiError(404, "model_not_found", message, param="model")
+
+    def _unusable_adapter_error(self, name: str, view: AdapterView) -> ApiError:
+        subject = self._subject_of_error(name)
+        if view.state is State.UNAVAILABLE:
+            return _unavailable_error(f"{subject} cannot be served now: {view.error}")
+        if view.state is State.ARRIVING:
+            message = f"{subject} seems to be still being copied."
+            if view.error:
+                message += f" If the copy has ended: {view.error}"
+            return ApiError(404, "model_not_found", message, param="model")
+        message = f"{subject} cannot be served: {view.error}"
+        if view.state is State.CONFLICT:
+            return ApiError(409, "adapter_conflict", message, param="model")
+        return ApiError(422, "invalid_adapter", message, param="model")
+
+    def _subject_of_error(self, name: str) -> str:
+        return f"The adapter {name[:MAX_NAME_SHOWN]!r} of {self._model_name!r}"
+
+
+def _unavailable_error(cause: str) -> ApiError:
+    message = f"{cause} nemoserve keeps trying."
+    return ApiError(503, "adapter_unavailable", message, param="model", retry_after_s=_CLIENT_RETRY_AFTER_S)

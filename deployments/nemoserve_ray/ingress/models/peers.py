@@ -1,44 +1,63 @@
-"""The other replicas of the ingress. They swap their tallies through notes, off the request path."""
+"""Share request counts with the other replicas of the ingress, so that limits hold for the service as a whole.
+
+Each replica writes a note to Ray's key-value store, and reads those of the others. No request waits for that.
+"""
 
 import asyncio
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 from nemoserve_ray import ray_internals
-from nemoserve_ray.ingress.models.request_counts import Tally, sum_of
+from nemoserve_ray.ingress.models.request_counts import RequestCounts, sum_counts
 
 _NOTE_LASTS_S = 10  # A replica that has been silent for this long is taken to hold nothing.
 
 
+class _PeerNote(NamedTuple):
+    written_at: float  # 0 if the peer has written none.
+    counts: dict[str, RequestCounts]  # By model.
+
+
 class Peers:
+    """What this ingress replica last heard from the others."""
+
     def __init__(self, own_id: str) -> None:
-        self.ids: set[str] = set()  # Serve's, kept up to date by the owner. It may hold this replica's own.
+        self.ids: set[str] = set()  # Serve's replica ids, kept up to date by the owner. Ours may be among them.
         self._own_id = own_id
-        self._notes: dict[str, dict[str, Any]] = {}
+        self._notes: dict[str, _PeerNote] = {}
 
     @property
-    def heard(self) -> int:
+    def live_count(self) -> int:
+        """How many of the others have been heard from lately."""
         return len(self._fresh_notes())
 
-    def tally_of(self, model: str) -> Tally:
-        return sum_of(Tally(*note["tallies"].get(model, ())) for note in self._fresh_notes())
+    def counts_of(self, model: str) -> RequestCounts:
+        """The others' counts for one model, added up."""
+        return sum_counts(note.counts.get(model, RequestCounts()) for note in self._fresh_notes())
 
-    async def swap(self, own: Mapping[str, Tally]) -> None:
-        others = self.ids - {self._own_id}
-        if others or self._notes:
-            self._notes = await asyncio.to_thread(self._write_and_read, own, others)
+    async def exchange(self, own_counts: Mapping[str, RequestCounts]) -> None:
+        """Publish this replica's counts for each model, and read those of the others."""
+        peer_ids = self.ids - {self._own_id}
+        if peer_ids or self._notes:
+            self._notes = await asyncio.to_thread(self._write_and_read, own_counts, peer_ids)
 
-    def _write_and_read(self, own: Mapping[str, Tally], others: set[str]) -> dict[str, dict[str, Any]]:
-        ray_internals.write_note(_key(self._own_id), {"time": time.time(), "tallies": own})
-        for gone in self._notes.keys() - others:  # One that was killed could not remove its own.
-            ray_internals.write_note(_key(gone), None)
-        return {other: ray_internals.read_note(_key(other)) for other in others}
+    def _write_and_read(self, own_counts: Mapping[str, RequestCounts], peer_ids: set[str]) -> dict[str, _PeerNote]:
+        ray_internals.write_note(_note_key(self._own_id), {"time": time.time(), "tallies": own_counts})
+        for departed_id in self._notes.keys() - peer_ids:  # One that was killed could not remove its own note.
+            ray_internals.write_note(_note_key(departed_id), None)
+        return {peer_id: _read_peer_note(peer_id) for peer_id in peer_ids}
 
-    def _fresh_notes(self) -> list[dict[str, Any]]:
+    def _fresh_notes(self) -> list[_PeerNote]:
         oldest = time.time() - _NOTE_LASTS_S
-        return [note for note in self._notes.values() if note.get("time", 0) > oldest]
+        return [note for note in self._notes.values() if note.written_at > oldest]
 
 
-def _key(replica_id: str) -> str:
+def _read_peer_note(peer_id: str) -> _PeerNote:
+    note = ray_internals.read_note(_note_key(peer_id))
+    counts = {model: RequestCounts(*fields) for model, fields in note.get("tallies", {}).items()}
+    return _PeerNote(note.get("time", 0), counts)
+
+
+def _note_key(replica_id: str) -> str:
     return f"ingress/{replica_id}"

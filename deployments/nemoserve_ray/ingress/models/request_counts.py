@@ -1,17 +1,20 @@
-"""What each ingress replica counts of a model's requests. Their sum is the service's."""
+"""What each ingress replica counts of a model's requests. The sum over all of them is the service's count."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 
-class Tally(NamedTuple):
+class RequestCounts(NamedTuple):
+    """Ingress replicas send these to each other as lists, so the order of the fields matters."""
+
     in_flight: int = 0
-    for_base: int = 0  # Those of them that name no adapter.
-    retried: int = 0
-    resumed: int = 0
-    adapter_hits: int = 0
+    base_in_flight: int = 0  # Those in flight that name no adapter.
+    retried: int = 0  # Requests that were sent again after their replica was lost.
+    resumed: int = 0  # Streams that another replica continued.
+    adapter_hits: int = 0  # Requests whose replica had their adapter loaded already.
     adapter_misses: int = 0
 
 
-def sum_of(tallies: Iterable[Tally]) -> Tally:
-    return Tally(*(sum(column) for column in zip(*tallies, strict=True)))
+def sum_counts(counts: Iterable[RequestCounts]) -> RequestCounts:
+    """Add up each field."""
+    return RequestCounts(*(sum(column) for column in zip(*counts, strict=True)))

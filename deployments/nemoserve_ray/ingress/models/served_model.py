@@ -1,35 +1,33 @@
-"""The ingress's picture of one model, and the queue of the requests that wait for it."""
+"""The ingress's picture of one model: its deployment, its adapters, and the counts of its requests."""
 
-import asyncio
-import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, aclosing, asynccontextmanager, contextmanager, nullcontext, suppress
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
-from nemoserve.adapters.views import AdapterView
-from nemoserve.background import keep_running
 from nemoserve.config import ModelArgs
-from nemoserve.errors import NemoserveError, did_you_mean
-from nemoserve.protocol.calls import AdapterRef, Call, Frame
+from nemoserve.errors import did_you_mean
+from nemoserve.protocol.calls import Call, Frame
 from nemoserve_ray.ingress.models.adapter_directory import AdapterDirectory, CallConverter
-from nemoserve_ray.ingress.models.phases import Condition, Observation, Phase
-from nemoserve_ray.ingress.models.request_counts import Tally, sum_of
-from nemoserve_ray.ingress.responses import ApiError
-from nemoserve_ray.ingress.routing.affinity import Affinity
-from nemoserve_ray.ingress.routing.resizable_semaphore import Turnstile
+from nemoserve_ray.ingress.models.phases import DeploymentState, ModelStatus, Phase
+from nemoserve_ray.ingress.models.request_counts import RequestCounts, sum_counts
+from nemoserve_ray.ingress.models.request_queue import RequestQueue
+from nemoserve_ray.ingress.responses import MAX_NAME_SHOWN, ApiError
+from nemoserve_ray.ingress.routing.affinity import AffinityKeyChooser
 from nemoserve_ray.metrics import RequestMetrics
+from nemoserve_ray.model.deployment_info import DeploymentInfo
 
 CallReplica = Callable[[Call], AsyncGenerator[Frame, None]]
+"""Sends a call to one of a model's replicas, and gives the frames of its answer."""
 
-MAX_NAME_SHOWN = 200
-_DEFAULTS = ModelArgs(checkpoint="none")  # The limits of a model that is still being prepared.
-_PROBE = Call("/health", b"", "wake-up", "GET")
-
-logger = logging.getLogger("ray.serve")
+_DEFAULT_ARGS = ModelArgs(checkpoint="none")
 
 
 class ServedModel:
+    """One model as one ingress replica sees it. It reaches the cluster only through the functions that it is given.
+
+    `counted_as_queued` makes Serve's autoscaler count a request that waits in the ingress.
+    """
+
     def __init__(
         self,
         name: str,
@@ -38,232 +36,89 @@ class ServedModel:
         counted_as_queued: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self.name = name
-        self.call_replica = call_replica
-        self.adapters = AdapterDirectory(name, call_converter)
-        self.affinity = Affinity()
-        self.metrics = RequestMetrics(name)
         self.created = int(time.time())
-        self.seen = Observation()
-        self.condition = Condition(Phase.PREPARING)
-        self.in_flight = 0
-        self.retried = self.resumed = 0  # Requests sent again, and streams continued, after a replica was lost.
-        self.elsewhere = Tally()  # What the other replicas of the ingress last reported.
-        self.ingresses = 1
-        self._for_base = 0
-        self._counted_as_queued = counted_as_queued
-        self._adapter_turnstile = Turnstile()
-        self._deployed = asyncio.Event()
-        self._waiting: dict[asyncio.Timeout, float] = {}  # Since when each request has had no replica.
-        self._waking: asyncio.Task[None] | None = None
+        self.call_replica = call_replica
+        self.state = DeploymentState()
+        self.status = ModelStatus(Phase.PREPARING)
+        self.adapters = AdapterDirectory(name, call_converter)
+        self.queue = RequestQueue(self, counted_as_queued)
+        self.key_chooser = AffinityKeyChooser()
+        self.metrics = RequestMetrics(name)
+        self.retried = 0  # Requests that were sent again after their replica was lost.
+        self.resumed = 0  # Streams that another replica continued.
+        self.peer_counts = RequestCounts()  # What the other replicas of the ingress last reported.
+        self.ingress_replicas = 1
 
-    def update(self, seen: Observation, condition: Condition) -> None:
-        self.seen, self.condition = seen, condition
-        self.adapters.enable(seen.card is not None and seen.card.has_adapters)
-        if seen.card:
-            self._deployed.set()
+    def update(self, state: DeploymentState, status: ModelStatus) -> None:
+        """Take in news from the cluster."""
+        self.state = state
+        self.status = status
+        self.adapters.enable(state.info is not None and state.info.has_adapters)
+        if state.info:
+            self.queue.mark_deployed()
         self.tick()
 
     def tick(self) -> None:
-        """Due about once a second, whether or not there is news of the model."""
-        self._adapter_turnstile.resize(self._places_for_adapters)
-        own_share = self.in_flight / max(1, self._total.in_flight)  # So that the ingresses' gauges add up.
-        self.metrics.state(
+        """Call this about once a second, whether or not there is news of the model."""
+        self.queue.tick()
+        # Each ingress replica reports only its share of the queue, so that their gauges add up.
+        own_share = self.queue.in_flight / max(1, self.total_counts.in_flight)
+        self.metrics.set_gauges(
             can_answer=self.can_answer,
-            replicas=self.seen.running,
-            in_flight=self.in_flight,
-            queued=self._queued * own_share,
+            replicas=self.state.running,
+            in_flight=self.queue.in_flight,
+            queued=self.queue.queued * own_share,
         )
-        self._end_overdue_waits()
 
-    def _end_overdue_waits(self) -> None:
-        seen, now = self.seen, time.monotonic()
-        for timeout, since in list(self._waiting.items()):
-            if seen.running or seen.stopping:  # An answer may take as long as it likes.
-                self._waiting[timeout] = now
-            elif self.condition.phase is Phase.FAILED or now - since > (seen.card or _DEFAULTS).max_wait_s:
-                del self._waiting[timeout]
-                timeout.reschedule(0)
+    @property
+    def info(self) -> DeploymentInfo | None:
+        """The settings of the deployed version, or None while there is none."""
+        return self.state.info
+
+    @property
+    def request_limits(self) -> DeploymentInfo | ModelArgs:
+        """Where to read `max_wait_s`, `max_queued_requests` and `max_retries`. The defaults hold until deployment."""
+        return self.state.info or _DEFAULT_ARGS
 
     @property
     def can_answer(self) -> bool:
-        at_rest = self.seen.card is not None and self.seen.card.min_replicas == 0
-        waking = self.condition.phase in (Phase.IDLE, Phase.STARTING, Phase.WAITING_FOR_RESOURCES)
-        knows_adapters = not self.adapters.enabled or self.adapters.snapshot is not None
-        return (self.condition.phase is Phase.READY or (at_rest and waking)) and knows_adapters
+        """Whether the model has a replica, or may scale to zero and would be woken by a request."""
+        if self.adapters.enabled and self.adapters.snapshot is None:
+            return False  # Its adapters are not known yet.
+        if self.status.phase is Phase.READY:
+            return True
+        scales_to_zero = self.info is not None and self.info.min_replicas == 0
+        return scales_to_zero and self.status.phase in (Phase.IDLE, Phase.STARTING, Phase.WAITING_FOR_RESOURCES)
 
     @property
-    def max_retries(self) -> int:
-        return (self.seen.card or _DEFAULTS).max_retries
+    def own_counts(self) -> RequestCounts:
+        """The counts of this ingress replica alone."""
+        return RequestCounts(
+            in_flight=self.queue.in_flight,
+            base_in_flight=self.queue.base_in_flight,
+            retried=self.retried,
+            resumed=self.resumed,
+            adapter_hits=self.adapters.hits,
+            adapter_misses=self.adapters.misses,
+        )
 
     @property
-    def _room(self) -> int:
-        return self.seen.running * self.seen.card.capacity if self.seen.card else 0
-
-    @property
-    def _kept_for_base(self) -> int:
-        return self.seen.running * self.seen.card.kept_for_base if self.seen.card else 0
-
-    @property
-    def _places_for_adapters(self) -> int | None:
-        """A request that waits for an adapter slot holds a place in its replica, so these must not get them all."""
-        card = self.seen.card
-        if card is None or not card.kept_for_base or len(self.adapters.views) < card.adapter_slots:
-            return None
-        return max(1, max(self._room, card.capacity) // self.ingresses)
-
-    @property
-    def tally(self) -> Tally:
-        adapters = self.adapters
-        return Tally(self.in_flight, self._for_base, self.retried, self.resumed, adapters.hits, adapters.misses)
-
-    @property
-    def _total(self) -> Tally:
-        return sum_of([self.tally, self.elsewhere])
-
-    @property
-    def _load(self) -> int:
-        """The whole service's requests, less those in the places that are kept for the base."""
-        in_kept_places = min(self._for_base + self.elsewhere.for_base, self._kept_for_base)
-        return self.in_flight + self.elsewhere.in_flight - in_kept_places
-
-    @property
-    def _queued(self) -> int:
-        return max(0, self._load - self._room)
-
-    @contextmanager
-    def admit(self, *, for_base: bool = True) -> Iterator[None]:
-        if self.condition.phase is Phase.FAILED:
-            raise self._unavailable()
-        has_kept_place = for_base and self._for_base + self.elsewhere.for_base < self._kept_for_base
-        # Even with no queue one request may wait, or nothing would wake a model at zero replicas.
-        limit = max(1, self._room + (self.seen.card or _DEFAULTS).max_queued_requests)
-        if self._load >= limit and not has_kept_place:
-            held = self._total.in_flight
-            message = f"The model {self.name!r} has {held} requests in hand and a full queue. Try again shortly."
-            self.metrics.shed()
-            raise ApiError(429, "queue_full", message, retry_after_s=1 if self._room else 10)
-        self.in_flight += 1
-        self._for_base += for_base
-        try:
-            yield
-        finally:
-            self.in_flight -= 1
-            self._for_base -= for_base
-
-    @asynccontextmanager
-    async def waiting_for_replica(self) -> AsyncIterator[None]:
-        """Ends the wait inside it with a 503 if the model fails, or has no replica for too long."""
-        try:
-            async with asyncio.timeout(None) as timeout:
-                self._waiting[timeout] = time.monotonic()
-                try:
-                    await self._deployed.wait()
-                    yield
-                finally:
-                    self._waiting.pop(timeout, None)
-        except TimeoutError:
-            raise self._unavailable() from None
-
-    def keep_waking(self) -> None:
-        """A client has given up waiting for the first replica. A call of our own takes its place in Serve's queue."""
-
-        async def wait() -> None:
-            if self.condition.phase is Phase.FAILED:
-                return
-            with suppress(ApiError, NemoserveError):
-                async with self.waiting_for_replica(), aclosing(self.call_replica(_PROBE)) as frames:
-                    await anext(frames, None)
-
-        if not self.seen.running and (self._waking is None or self._waking.done()):
-            self._waking = keep_running(wait, f"wakes the model {self.name!r}", logger)
-
-    @asynccontextmanager
-    async def using_adapter(self, name: str | None) -> AsyncIterator[AdapterRef | None]:
-        if name is None:
-            yield None
-            return
-        await self.until_adapter_is_decided(name)
-        async with self.adapters.use(name) as adapter, self._place_for_adapter():
-            yield adapter
-
-    async def until_adapter_is_decided(self, name: str | None) -> None:
-        """With no name, until it is known which adapters there are."""
-        async with self.waiting_for_replica():
-            try:
-                async with asyncio.timeout((self.seen.card or _DEFAULTS).max_wait_s):
-                    await self.adapters.until_decided(name)
-            except TimeoutError:
-                message = f"The adapter was not converted within max_wait_s. See the log of {self.name!r}'s Converter."
-                raise ApiError(503, "model_unavailable", message, retry_after_s=30) from None
-
-    @asynccontextmanager
-    async def _place_for_adapter(self) -> AsyncIterator[None]:
-        self._adapter_turnstile.resize(self._places_for_adapters)  # Adapters may have come since the last tick.
-        if not self._adapter_turnstile.try_to_enter():
-            with self._counted_as_queued():
-                async with self.waiting_for_replica():
-                    await self._adapter_turnstile.enter()
-        try:
-            yield
-        finally:
-            self._adapter_turnstile.leave()
-
-    def _unavailable(self) -> ApiError:
-        phase, detail = self.condition.phase, self.condition.detail
-        state = "cannot answer" if phase is Phase.FAILED else f"got no replica within max_wait_s; it is {phase}"
-        return ApiError(503, "model_unavailable", f"The model {self.name!r} {state}: {detail}", retry_after_s=30)
-
-    def listing(self) -> dict[str, Any]:
-        length = self.seen.card.max_model_len if self.seen.card else None
-        return {
-            "id": self.name,
-            "object": "model",
-            "created": self.created,
-            "owned_by": "nemoserve",
-            "max_model_len": length,
-        }
-
-    def adapter_listing(self, name: str, view: AdapterView) -> dict[str, Any]:
-        return self.listing() | {"id": f"{self.name}:{name}", "parent": self.name, "version": view.version}
-
-    def listings(self) -> list[dict[str, Any]]:
-        usable = sorted((name, view) for name, view in self.adapters.views.items() if view.usable)
-        return [self.listing(), *(self.adapter_listing(name, view) for name, view in usable)]
-
-    def status(self) -> dict[str, Any]:
-        seen, card, total = self.seen, self.seen.card, self._total
-        adapter_counts = {"hits": total.adapter_hits, "misses": total.adapter_misses}
-        return {
-            "phase": self.condition.phase,
-            "detail": self.condition.detail,
-            "replicas": {
-                "running": seen.running,
-                "starting": seen.starting,
-                "stopping": seen.stopping,
-                "target": seen.target,
-                "min": card and card.min_replicas,
-                "max": card and card.max_replicas,
-            },
-            "in_flight": total.in_flight,
-            "queued": self._queued,
-            "retried": total.retried,
-            "resumed": total.resumed,
-            "adapters": self.adapters.status() | adapter_counts if self.adapters.enabled else None,
-            "resources": self.condition.resources,
-            "last_error": self.condition.last_error,
-        }
+    def total_counts(self) -> RequestCounts:
+        """The counts of all the ingress's replicas together."""
+        return sum_counts([self.own_counts, self.peer_counts])
 
 
-def named_model(models: Mapping[str, ServedModel], name: Any) -> tuple[ServedModel, str | None]:
-    """The model, and the adapter if the name is `model:adapter`."""
-    if isinstance(name, str):
-        base, colon, adapter = name.partition(":")
-        if base in models:
-            return models[base], adapter if colon else None
-    known = f"The models are: {', '.join(sorted(models)) or 'none'}."
+def find_model(models: Mapping[str, ServedModel], name: object) -> tuple[ServedModel, str | None]:
+    """The model that a client names, and the adapter's name if the client wrote `model:adapter`."""
     if not isinstance(name, str):
-        raise ApiError(400, "model_required", f"The body must name a `model`. {known}", param="model")
-    name = name[:MAX_NAME_SHOWN]
-    raise ApiError(
-        404, "model_not_found", f"The model {name!r} does not exist. {known}{did_you_mean(name, models)}", param="model"
-    )
+        raise ApiError(400, "model_required", f"The body must name a `model`. {_list_models(models)}", param="model")
+    base_name, colon, adapter_name = name.partition(":")
+    if base_name not in models:
+        shown = name[:MAX_NAME_SHOWN]
+        message = f"The model {shown!r} does not exist. {_list_models(models)}{did_you_mean(shown, models)}"
+        raise ApiError(404, "model_not_found", message, param="model")
+    return models[base_name], (adapter_name if colon else None)
+
+
+def _list_models(models: Mapping[str, ServedModel]) -> str:
+    return f"The models are: {', '.join(sorted(models)) or 'none'}."

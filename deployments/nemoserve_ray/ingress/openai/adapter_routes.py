@@ -1,58 +1,98 @@
-"""`PUT` and `DELETE /v1/models/{model}/adapters/{name}`."""
+"""Upload and remove LoRA adapters: `PUT` and `DELETE /v1/models/{model}/adapters/{name}`.
+
+The model's Converter owns its adapters, so the ingress only checks the request and passes it on.
+"""
 
 import asyncio
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from nemoserve.config import ADAPTER_NAME, ADAPTER_NAME_RULE
+from nemoserve.json_types import JsonObject
 from nemoserve_ray.ingress.limits import declared_length
-from nemoserve_ray.ingress.models.served_model import ServedModel
+from nemoserve_ray.ingress.models.served_model import ServedModel, find_model
+from nemoserve_ray.ingress.openapi import STRING, DescribedRoute, RequestBody
 from nemoserve_ray.ingress.responses import ApiError
 
-_PIECE_BYTES = 2**20
+_PATH = "/v1/models/{model}/adapters/{name:path}"
+_UPLOAD_BODY = RequestBody(STRING | {"format": "binary"}, "application/octet-stream")
+_CHUNK_BYTES = 2**20  # An upload goes to the Converter in chunks of about this size.
 
 
-async def change_adapter(request: Request, model: ServedModel, name: str) -> Response:
+def adapter_routes(models: Mapping[str, ServedModel]) -> list[DescribedRoute]:
+    async def put_adapter(request: Request) -> Response:
+        model, name = _addressed_adapter(models, request)
+        max_bytes = await _require_adapter_dir(model)
+        version, is_new = await _upload(request, model, name, max_bytes)
+        return JSONResponse(_description(model, name) | {"version": version}, 201 if is_new else 200)
+
+    async def delete_adapter(request: Request) -> Response:
+        model, name = _addressed_adapter(models, request)
+        await _require_adapter_dir(model)
+        await model.adapters.call_converter("delete_adapter", name)
+        return JSONResponse(_description(model, name) | {"deleted": True})
+
+    return [
+        DescribedRoute("PUT", _PATH, put_adapter, "Add or replace an adapter", _UPLOAD_BODY),
+        DescribedRoute("DELETE", _PATH, delete_adapter, "Remove an adapter"),
+    ]
+
+
+def _addressed_adapter(models: Mapping[str, ServedModel], request: Request) -> tuple[ServedModel, str]:
+    """The base model and the adapter's name that the request's path gives."""
+    model, adapter_in_model_name = find_model(models, request.path_params["model"])
+    if adapter_in_model_name is not None:
+        raise ApiError(400, "invalid_name", f"An adapter belongs to a base model. Use {model.name!r}.")
+    name = request.path_params["name"]
     if not ADAPTER_NAME.fullmatch(name):
         raise ApiError(400, "invalid_name", f"That is not a name for an adapter: {ADAPTER_NAME_RULE}.")
-    async with model.waiting_for_replica():
-        assert model.seen.card is not None
-        limit = model.seen.card.max_upload_bytes
-    if limit is None:
-        raise ApiError(
-            409, "no_adapter_dir", f"The model {model.name!r} has no `adapter_dir`. Set one in the serve config."
-        )
-    described = {"id": f"{model.name}:{name}", "object": "model", "parent": model.name}
-    if request.method == "DELETE":
-        await model.adapters.call_converter("delete_adapter", name)
-        return JSONResponse(described | {"deleted": True})
-    version, new = await _upload(request, model, name, limit)
-    return JSONResponse(described | {"version": version}, 201 if new else 200)
+    return model, name
 
 
-async def _upload(request: Request, model: ServedModel, name: str, limit: int) -> tuple[str, bool]:
-    too_large = ApiError(
-        413, "too_large", f"An adapter may have {limit:,} bytes at most. Raise `max_adapter_bytes` for more."
-    )
-    if declared_length(request) > limit:
-        raise too_large
-    call, upload = model.adapters.call_converter, uuid.uuid4().hex
+async def _require_adapter_dir(model: ServedModel) -> int:
+    """Wait until the model is deployed, and raise if it takes no uploads. Returns the most bytes that one may have."""
+    async with model.queue.waiting_for_replica():
+        assert model.info is not None
+        max_bytes = model.info.max_upload_bytes
+    if max_bytes is None:
+        message = f"The model {model.name!r} has no `adapter_dir`. Set one in the serve config."
+        raise ApiError(409, "no_adapter_dir", message)
+    return max_bytes
+
+
+def _description(model: ServedModel, name: str) -> JsonObject:
+    return {"id": f"{model.name}:{name}", "object": "model", "parent": model.name}
+
+
+async def _upload(request: Request, model: ServedModel, name: str, max_bytes: int) -> tuple[str, bool]:
+    """Stream the request's body to the Converter. Returns the adapter's version, and whether its name is new."""
+    _require_upload_size(declared_length(request), max_bytes)
+    call_converter = model.adapters.call_converter
+    upload_id = uuid.uuid4().hex
     try:
-        piece, offset = bytearray(), 0
+        chunk = bytearray()
+        offset = 0
         async for data in request.stream():
-            piece += data
-            if offset + len(piece) > limit:
-                raise too_large
-            if len(piece) >= _PIECE_BYTES:
-                await call("write_upload", upload, offset, bytes(piece))
-                piece, offset = bytearray(), offset + len(piece)
-        await call("write_upload", upload, offset, bytes(piece))
-        committed: tuple[str, bool] = await call("commit_upload", upload, name)
-        return committed
-    except BaseException:
+            chunk += data
+            _require_upload_size(offset + len(chunk), max_bytes)
+            if len(chunk) >= _CHUNK_BYTES:
+                await call_converter("write_upload", upload_id, offset, bytes(chunk))
+                offset += len(chunk)
+                chunk = bytearray()
+        await call_converter("write_upload", upload_id, offset, bytes(chunk))
+        version, is_new = await call_converter("commit_upload", upload_id, name)
+        return version, is_new
+    except BaseException:  # Also when the client leaves, which cancels this task.
         with suppress(ApiError):
-            await asyncio.shield(call("discard_upload", upload))
+            await asyncio.shield(call_converter("discard_upload", upload_id))
         raise
+
+
+def _require_upload_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        message = f"An adapter may have {max_bytes:,} bytes at most. Raise `max_adapter_bytes` for more."
+        raise ApiError(413, "too_large", message)

@@ -1,6 +1,9 @@
-"""Which replica should get a request: the one that holds its adapter or its prefix, weighed against load.
+"""Decide which replica should get a request: the one that holds its adapter or its prefix, weighed against load.
 
-A request has up to three keys, from coarse to fine: its adapter, its system prompt, and the opening of its
+That takes two steps. `AffinityKeyChooser` gives the request one key, which Serve carries to the router. There
+`ReplicaRanker` puts the replicas in order for that key.
+
+A request has up to three candidate keys, from coarse to fine: its adapter, its system prompt, and the opening of its
 conversation. It goes by the first that is not common, since a common one is on every replica anyway. Every ingress
 ranks the replicas for a key in the same order, by a rendezvous hash, so they need share nothing. When a replica comes
 or goes, only its share of the keys moves.
@@ -9,99 +12,115 @@ A conversation's first turn goes by load, and so may miss that replica. It stays
 every turn, and moves to the replica that all agree on once a turn goes through another.
 """
 
-import hashlib
 import random
 from collections import Counter, deque
 from collections.abc import Mapping
 from itertools import islice
-from typing import Any, NamedTuple
 
-import orjson
 from cachetools import LRUCache
 
-PREFIX_CHARACTERS, PREFIX_TOKENS = 512, 128  # A shorter prefix saves too little to matter.
-LOAD_FACTOR, LOAD_SLACK = 1.25, 2  # A replica is passed over above this multiple of the mean load, plus this much.
-WEAK = "~"  # Marks a key that may be cached nowhere. It only breaks near ties.
-STAY = "="  # Marks a conversation whose last turn went through this ingress.
-_WINDOW, _FEWEST_FOR_COMMON, _REMEMBERED = 256, 8, 50_000
+from nemoserve_ray.ingress.routing.prefixes import Prefixes, short_digest
+
+# A key is a string, since Serve carries nothing else to the router. It may start with one of these marks.
+NEW_PREFIX_MARK = "~"  # The prefix may be cached nowhere, so the key only breaks near ties.
+NEXT_TURN_MARK = "="  # The conversation's last turn went through this ingress, which knows where it went.
+NO_KEY = ""  # The request goes by load alone.
+
+# A replica is passed over when its load is above this multiple of the mean load, plus the slack.
+_LOAD_FACTOR = 1.25
+_LOAD_SLACK = 2
+_NEAR_TIE_DIVISOR = 10  # A load is nearly the least if it is within the mean load divided by this.
+
+_WINDOW_REQUESTS = 256  # How many of the latest requests decide whether a key is common.
+_MIN_USES_FOR_COMMON = 8
+_REMEMBERED_KEYS = 50_000
 
 
-class Prefixes(NamedTuple):
-    keys: tuple[str, ...] = ()
-    answers: int = 0  # Its earlier turns, which some replica has answered.
-
-
-def prefixes_of(body: Mapping[str, Any]) -> Prefixes:
-    messages, prompt = body.get("messages"), body.get("prompt")
-    if isinstance(prompt, str | list):
-        length = PREFIX_CHARACTERS if isinstance(prompt, str) else PREFIX_TOKENS
-        return Prefixes((_digest(prompt[:length]),) if len(prompt) >= length else ())
-    if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
-        return Prefixes()
-    start = next((at for at, each in enumerate(messages) if each.get("role") not in ("system", "developer")), 0)
-    system, turns = orjson.dumps([body.get("tools"), messages[:start]]), messages[start:]
-    opening = orjson.dumps(turns[:1])
-    keys = [_digest(system[: 16 * PREFIX_CHARACTERS])] if len(system) >= PREFIX_CHARACTERS else []
-    if len(turns) > 1 or len(opening) >= PREFIX_CHARACTERS:
-        keys.append(_digest([_digest(system), _digest(opening[:PREFIX_CHARACTERS])]))
-    return Prefixes(tuple(keys), sum(each.get("role") == "assistant" for each in turns))
-
-
-class Affinity:
-    """One ingress's view of one model's traffic. Others see the same mix, and so choose the same keys."""
+class AffinityKeyChooser:
+    """Chooses keys by one ingress's view of one model's traffic. Others see the same mix, and so choose alike."""
 
     def __init__(self) -> None:
-        self._window: deque[list[str]] = deque()
-        self._counts: Counter[str] = Counter()
-        self._seen: LRUCache[str, int] = LRUCache(_REMEMBERED)  # How many answers each key last came with.
+        self._window: deque[list[str]] = deque()  # The candidate keys of each of the latest requests.
+        self._uses_in_window: Counter[str] = Counter()
+        self._last_answered_turns: LRUCache[str, int] = LRUCache(_REMEMBERED_KEYS)  # Of each key's last request.
 
     def key_for(self, adapter: str | None, prefixes: Prefixes, replicas: int) -> str:
-        keys = [adapter] if adapter else []
-        keys += [f"{adapter or ''}{each}" for each in prefixes.keys]  # vLLM caches a prefix for each adapter apart.
-        most = max(_FEWEST_FOR_COMMON, len(self._window) / (2 * max(1, replicas)))
-        chosen = next((key for key in keys if self._counts[key] < most and not self._is_surging(key)), None)
-        if chosen is None:
-            key = ""
-        elif chosen == keys[-1] and self._seen.get(chosen) == prefixes.answers - 1:
-            key = STAY + chosen
-        else:
-            key = chosen if chosen == adapter or prefixes.answers or chosen in self._seen else WEAK + chosen
-        self._note(keys, prefixes.answers)
+        """Choose the key for a request to a model that has this many replicas, and remember the request."""
+        candidates = [adapter] if adapter else []
+        # vLLM caches a prefix separately for each adapter.
+        candidates += [f"{adapter or ''}{digest}" for digest in prefixes.digests]
+        key = self._choose(candidates, adapter, prefixes.answered_turns, replicas)
+        self._remember(candidates, prefixes.answered_turns)
         return key
+
+    def _choose(self, candidates: list[str], adapter: str | None, answered_turns: int, replicas: int) -> str:
+        key = next((candidate for candidate in candidates if not self._is_common(candidate, replicas)), None)
+        if key is None:
+            return NO_KEY
+        is_finest = key == candidates[-1]
+        if is_finest and self._last_answered_turns.get(key) == answered_turns - 1:
+            return NEXT_TURN_MARK + key
+        is_likely_cached = key == adapter or answered_turns > 0 or key in self._last_answered_turns
+        return key if is_likely_cached else NEW_PREFIX_MARK + key
+
+    def _is_common(self, key: str, replicas: int) -> bool:
+        half_of_a_replicas_share = len(self._window) / (2 * max(1, replicas))
+        threshold = max(_MIN_USES_FOR_COMMON, half_of_a_replicas_share)
+        return self._uses_in_window[key] >= threshold or self._is_surging(key)
 
     def _is_surging(self, key: str) -> bool:
         """Whether it is in half of the very last requests. The whole window would be slow to show that."""
-        latest = islice(reversed(self._window), 2 * _FEWEST_FOR_COMMON)
-        return sum(key in keys for keys in latest) >= _FEWEST_FOR_COMMON
+        latest_requests = islice(reversed(self._window), 2 * _MIN_USES_FOR_COMMON)
+        return sum(key in candidates for candidates in latest_requests) >= _MIN_USES_FOR_COMMON
 
-    def _note(self, keys: list[str], answers: int) -> None:
-        self._window.append(keys)
-        self._counts.update(keys)
-        for key in self._window.popleft() if len(self._window) > _WINDOW else ():
-            self._counts[key] -= 1
-            if not self._counts[key]:
-                del self._counts[key]
-        self._seen.update(dict.fromkeys(keys, answers))
+    def _remember(self, candidates: list[str], answered_turns: int) -> None:
+        self._window.append(candidates)
+        self._uses_in_window.update(candidates)
+        if len(self._window) > _WINDOW_REQUESTS:
+            self._forget_oldest_request()
+        for key in candidates:
+            self._last_answered_turns[key] = answered_turns
+
+    def _forget_oldest_request(self) -> None:
+        for key in self._window.popleft():
+            self._uses_in_window[key] -= 1
+            if not self._uses_in_window[key]:
+                del self._uses_in_window[key]
 
 
-class Ranking:
-    """One ingress's order of one model's replicas, for a key from `Affinity`."""
+class ReplicaRanker:
+    """Puts one model's replicas in order for a key from `AffinityKeyChooser`."""
 
     def __init__(self) -> None:
-        self._last_went: LRUCache[str, str] = LRUCache(_REMEMBERED)
+        self._last_replica: LRUCache[str, str] = LRUCache(_REMEMBERED_KEYS)
 
-    def of(self, key: str, loads: Mapping[str, int]) -> list[str]:
-        """The replicas in the order to try them. With no key, the least busy comes first."""
+    def rank(self, key: str, loads: Mapping[str, int]) -> list[str]:
+        """The replicas in the order to try them. `loads` has the number of requests that each one holds."""
         if not key:
             return sorted(loads, key=lambda replica: (loads[replica], random.random()))
-        bare, mean = key.lstrip(WEAK + STAY), sum(loads.values()) / len(loads)
-        limit = min(loads.values()) + mean / 10 if key.startswith(WEAK) else LOAD_FACTOR * mean + LOAD_SLACK
-        last = self._last_went.get(bare) if key.startswith(STAY) else None
-        return sorted(loads, key=lambda replica: (loads[replica] > limit, replica != last, _digest([bare, replica])))
+        unmarked_key = _unmarked(key)
+        max_load = _max_load(key, loads)
+        previous_replica = self._last_replica.get(unmarked_key) if key.startswith(NEXT_TURN_MARK) else None
 
-    def went(self, key: str, replica: str) -> None:
-        self._last_went[key.lstrip(WEAK + STAY)] = replica
+        def preference(replica: str) -> tuple[bool, bool, str]:
+            is_overloaded = loads[replica] > max_load
+            rendezvous_hash = short_digest([unmarked_key, replica])
+            return is_overloaded, replica != previous_replica, rendezvous_hash
+
+        return sorted(loads, key=preference)
+
+    def record_routing(self, key: str, replica: str) -> None:
+        """Remember where a request went, for the next turn of its conversation."""
+        self._last_replica[_unmarked(key)] = replica
 
 
-def _digest(value: Any) -> str:
-    return hashlib.blake2b(value if isinstance(value, bytes) else orjson.dumps(value), digest_size=8).hexdigest()
+def _max_load(key: str, loads: Mapping[str, int]) -> float:
+    """The load above which a replica is tried only after the others, whatever it has cached."""
+    mean_load = sum(loads.values()) / len(loads)
+    if key.startswith(NEW_PREFIX_MARK):
+        return min(loads.values()) + mean_load / _NEAR_TIE_DIVISOR
+    return _LOAD_FACTOR * mean_load + _LOAD_SLACK
+
+
+def _unmarked(key: str) -> str:
+    return key.lstrip(NEW_PREFIX_MARK + NEXT_TURN_MARK)

@@ -4,47 +4,50 @@ import asyncio
 from collections import deque
 
 
-class Turnstile:
+class ResizableSemaphore:
+    """It starts with no limit. Making it smaller takes nothing from those who have acquired it already."""
+
     def __init__(self) -> None:
-        self._places: int | None = None
-        self._taken = 0
-        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._size: int | None = None
+        self._acquired = 0
+        self._waiters: deque[asyncio.Future[None]] = deque()
 
-    def resize(self, places: int | None) -> None:
-        """With None, everyone passes."""
-        self._places = places
-        self._let_through()
+    def resize(self, size: int | None) -> None:
+        """With None, there is no limit."""
+        self._size = size
+        self._wake_waiters()
 
-    def try_to_enter(self) -> bool:
+    def try_acquire(self) -> bool:
+        """Take a place if one is free now, and say whether one was."""
         if self._is_full:
             return False
-        self._taken += 1
+        self._acquired += 1
         return True
 
-    async def enter(self) -> None:
-        turn = asyncio.get_running_loop().create_future()
-        self._waiting.append(turn)
-        self._let_through()
+    async def acquire(self) -> None:
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        self._wake_waiters()
         try:
-            await turn
+            await waiter
         except asyncio.CancelledError:
-            if not turn.cancelled():  # It was given a place just as it left.
-                self.leave()
-            elif turn in self._waiting:
-                self._waiting.remove(turn)
+            if not waiter.cancelled():  # It was given a place just as it was cancelled.
+                self.release()
+            elif waiter in self._waiters:
+                self._waiters.remove(waiter)
             raise
 
-    def leave(self) -> None:
-        self._taken -= 1
-        self._let_through()
+    def release(self) -> None:
+        self._acquired -= 1
+        self._wake_waiters()
 
     @property
     def _is_full(self) -> bool:
-        return self._places is not None and self._taken >= self._places
+        return self._size is not None and self._acquired >= self._size
 
-    def _let_through(self) -> None:
-        while self._waiting and not self._is_full:
-            turn = self._waiting.popleft()
-            if not turn.cancelled():
-                self._taken += 1
-                turn.set_result(None)
+    def _wake_waiters(self) -> None:
+        while self._waiters and not self._is_full:
+            waiter = self._waiters.popleft()
+            if not waiter.cancelled():
+                self._acquired += 1
+                waiter.set_result(None)

@@ -1,0 +1,1 @@
+"""Triton's inference protocol (KServe v2) over HTTP and gRPC, which NeMo's own clients speak."""

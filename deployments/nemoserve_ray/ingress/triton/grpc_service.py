@@ -1,161 +1,183 @@
-"""Triton's gRPC service. Serve calls the ingress's method of the same name as each RPC."""
+"""Triton's gRPC service. For each RPC, Serve calls the ingress's method of the same name.
+
+Serve passes the call's context only to a parameter that is named `grpc_context`.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing
-from typing import Any
 
 import grpc
+from google.protobuf.message import Message
+from ray.serve.grpc_util import RayServegRPCContext
 from tritonclient.grpc import service_pb2
 
 from nemoserve.config import Limits
 from nemoserve.protocol.triton import grpc_codec, schema
 from nemoserve.protocol.triton.tensors import InferRequest
 from nemoserve_ray.ingress.access import Access
-from nemoserve_ray.ingress.bodies import decoded
+from nemoserve_ray.ingress.bodies import decode_without_blocking
 from nemoserve_ray.ingress.limits import require_size
 from nemoserve_ray.ingress.models.served_model import ServedModel
 from nemoserve_ray.ingress.responses import ApiError
-from nemoserve_ray.ingress.triton.model import FAILURES, TritonModel, status_of
+from nemoserve_ray.ingress.triton.errors import REQUEST_ERRORS, http_status_of
+from nemoserve_ray.ingress.triton.model import TritonModel
 from nemoserve_ray.triton_servicer import SERVICE
 
-_CODES = {
-    401: "UNAUTHENTICATED",
-    413: "RESOURCE_EXHAUSTED",
-    404: "NOT_FOUND",
-    429: "RESOURCE_EXHAUSTED",
-    500: "INTERNAL",
-    501: "UNIMPLEMENTED",
-    503: "UNAVAILABLE",
+_GRPC_CODE_OF_HTTP_STATUS = {
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    404: grpc.StatusCode.NOT_FOUND,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    500: grpc.StatusCode.INTERNAL,
+    501: grpc.StatusCode.UNIMPLEMENTED,
+    503: grpc.StatusCode.UNAVAILABLE,
 }
+_PROBE_RPCS = ("ServerLive", "ServerReady")  # These never need a key.
+# The field of each RPC's request that names the model.
 _MODEL_FIELDS = {"ModelInfer": "model_name", "ModelReady": "name", "ModelMetadata": "name", "ModelConfig": "name"}
 
-Rpc = Callable[..., Awaitable[Any]]
+UnaryMethod = Callable[["TritonService", Message, RayServegRPCContext], Awaitable[Message]]
 
 
-def _unary(name: str, fields: Rpc) -> Rpc:
-    """The RPC whose reply has these fields. A failure becomes its status, with our own words as the details."""
-    reply = getattr(service_pb2, SERVICE.methods_by_name[name].output_type.name)
+def _unary_rpc(handler: UnaryMethod, name: str | None = None) -> UnaryMethod:
+    """Make the method for an RPC that has one request and one reply. `name` is the RPC's, if not the handler's.
 
-    async def rpc(self: Any, request: Any, grpc_context: Any) -> Any:
+    The method checks the key and the size first. An error becomes the call's status, with our words as its details.
+    """
+    rpc_name = name or handler.__name__
+    reply_class = getattr(service_pb2, SERVICE.methods_by_name[rpc_name].output_type.name)
+    model_field = _MODEL_FIELDS.get(rpc_name)
+
+    async def rpc(self: "TritonService", request: Message, grpc_context: RayServegRPCContext) -> Message:
         try:
-            if name not in ("ServerLive", "ServerReady"):
-                self._admit(request, grpc_context, getattr(request, _MODEL_FIELDS.get(name, ""), None))
-            result = await fields(self, request, grpc_context)
-            return reply(**result) if isinstance(result, dict) else result
-        except FAILURES as error:
-            grpc_context.set_code(grpc.StatusCode[_CODES.get(status_of(error), "INVALID_ARGUMENT")])
+            if rpc_name not in _PROBE_RPCS:
+                model_name = getattr(request, model_field) if model_field else None
+                self._check_key_and_size(request, grpc_context, model_name)
+            return await handler(self, request, grpc_context)
+        except REQUEST_ERRORS as error:
+            code = _GRPC_CODE_OF_HTTP_STATUS.get(http_status_of(error), grpc.StatusCode.INVALID_ARGUMENT)
+            grpc_context.set_code(code)
             grpc_context.set_details(str(error))
-            return reply()
+            return reply_class()
 
     return rpc
 
 
-def _rpc(fields: Rpc) -> Rpc:
-    return _unary(fields.__name__, fields)
-
-
 class TritonService:
+    """The gRPC methods of the `Ingress`, which inherits them and sets these three attributes."""
+
     models: Mapping[str, ServedModel]
     access: Access
     limits: Limits
 
-    def _admit(self, request: Any, context: Any, model: str | None) -> None:
-        self.access.require(dict(context.invocation_metadata()).get("authorization"), model)
-        require_size(request.ByteSize(), self.limits)
+    @_unary_rpc
+    async def ServerLive(self, request: Message, context: RayServegRPCContext) -> Message:
+        return service_pb2.ServerLiveResponse(live=True)
 
-    def _model(self, name: str, version: str, context: Any) -> TritonModel:
-        return TritonModel(self.models, name, version, self.limits, context.request_id())
+    @_unary_rpc
+    async def ServerReady(self, request: Message, context: RayServegRPCContext) -> Message:
+        return service_pb2.ServerReadyResponse(ready=True)
 
-    @_rpc
-    async def ServerLive(self, request: Any, context: Any) -> Any:
-        return {"live": True}
+    @_unary_rpc
+    async def ServerMetadata(self, request: Message, context: RayServegRPCContext) -> Message:
+        return service_pb2.ServerMetadataResponse(**schema.server_metadata())
 
-    @_rpc
-    async def ServerReady(self, request: Any, context: Any) -> Any:
-        return {"ready": True}
-
-    @_rpc
-    async def ServerMetadata(self, request: Any, context: Any) -> Any:
-        return schema.server_metadata()
-
-    @_rpc
-    async def ModelReady(self, request: Any, context: Any) -> Any:
+    @_unary_rpc
+    async def ModelReady(self, request: Message, context: RayServegRPCContext) -> Message:
         try:
-            return {"ready": self._model(request.name, request.version, context).ready}
-        except ApiError:
-            return {"ready": False}
+            ready = self._triton_model(request.name, request.version, context).ready
+        except ApiError:  # There is no such model or version.
+            ready = False
+        return service_pb2.ModelReadyResponse(ready=ready)
 
-    @_rpc
-    async def ModelMetadata(self, request: Any, context: Any) -> Any:
-        model = self._model(request.name, request.version, context)
-        return schema.model_metadata(model.name, model.settings.version)
+    @_unary_rpc
+    async def ModelMetadata(self, request: Message, context: RayServegRPCContext) -> Message:
+        model = self._triton_model(request.name, request.version, context)
+        return service_pb2.ModelMetadataResponse(**schema.model_metadata(model.name, model.settings.version))
 
-    @_rpc
-    async def ModelConfig(self, request: Any, context: Any) -> Any:
-        model = self._model(request.name, request.version, context)
-        return {"config": schema.model_config(model.name, decoupled=model.settings.decoupled)}
+    @_unary_rpc
+    async def ModelConfig(self, request: Message, context: RayServegRPCContext) -> Message:
+        model = self._triton_model(request.name, request.version, context)
+        config = schema.model_config(model.name, decoupled=model.settings.decoupled)
+        return service_pb2.ModelConfigResponse(config=config)
 
-    @_rpc
-    async def ModelInfer(self, request: Any, context: Any) -> Any:
-        model = self._model(request.model_name, request.model_version, context)
-        tensors = await model.infer_whole(await _read_infer(request))
+    @_unary_rpc
+    async def ModelInfer(self, request: Message, context: RayServegRPCContext) -> Message:
+        model = self._triton_model(request.model_name, request.model_version, context)
+        tensors = await model.infer_whole(await _read_infer_request(request))
         return grpc_codec.infer_reply(request.id, model.name, model.settings.version, tensors)
 
-    async def ModelStreamInfer(self, requests: AsyncIterator[Any], grpc_context: Any) -> AsyncIterator[Any]:
+    async def ModelStreamInfer(
+        self, requests: AsyncIterator[Message], grpc_context: RayServegRPCContext
+    ) -> AsyncIterator[Message]:
         """The requests of one stream run side by side. A client that reads slowly gets fewer, longer replies."""
-        replies: asyncio.Queue[Any] = asyncio.Queue(1)
-        room = asyncio.Semaphore(schema.MAX_BATCH_SIZE)
-
-        async def answer_all() -> None:
-            async with asyncio.TaskGroup() as group:
-                async for request in requests:
-                    await room.acquire()  # Or refusals that nobody reads could pile up.
-                    group.create_task(_stream(self, request, grpc_context, replies.put)).add_done_callback(
-                        lambda _: room.release()
-                    )
-
-        answering = asyncio.create_task(answer_all())
-        waiting = None
+        replies: asyncio.Queue[Message] = asyncio.Queue(maxsize=1)
+        answering = asyncio.create_task(self._answer_stream(requests, grpc_context, replies))
+        next_reply = None
         try:
             while not (answering.done() and replies.empty()):
-                waiting = asyncio.create_task(replies.get())
-                await asyncio.wait([waiting, answering], return_when=asyncio.FIRST_COMPLETED)
-                if not waiting.cancel():
-                    yield waiting.result()
-            answering.result()
+                next_reply = asyncio.create_task(replies.get())
+                await asyncio.wait([next_reply, answering], return_when=asyncio.FIRST_COMPLETED)
+                if next_reply.done():
+                    yield next_reply.result()
+                else:
+                    next_reply.cancel()
+            answering.result()  # This raises its error, if it had one.
         finally:
-            for task in filter(None, (answering, waiting)):
-                task.cancel()
+            answering.cancel()
+            if next_reply is not None:
+                next_reply.cancel()
+
+    async def _answer_stream(
+        self, requests: AsyncIterator[Message], context: RayServegRPCContext, replies: asyncio.Queue[Message]
+    ) -> None:
+        """Answer each request of a stream in a task of its own, until the client has sent its last."""
+        open_requests = asyncio.Semaphore(schema.MAX_BATCH_SIZE)  # Or refusals that nobody reads could pile up.
+        async with asyncio.TaskGroup() as tasks:
+            async for request in requests:
+                await open_requests.acquire()
+                task = tasks.create_task(self._answer_streamed_request(request, context, replies))
+                task.add_done_callback(lambda _: open_requests.release())
+
+    async def _answer_streamed_request(
+        self, request: Message, context: RayServegRPCContext, replies: asyncio.Queue[Message]
+    ) -> None:
+        """An error becomes the request's last reply, so that the stream's other requests go on."""
+        try:
+            self._check_key_and_size(request, context, request.model_name)
+            model = self._triton_model(request.model_name, request.model_version, context)
+            infer_request = await _read_infer_request(request)
+            # A client that asks for an empty last reply throws away the tensors of the one that is marked as final.
+            wants_empty_last_reply = bool(infer_request.parameters.get("triton_enable_empty_final_response"))
+            async with aclosing(model.infer(infer_request, streamed=model.settings.decoupled)) as outputs:
+                async for tensors, is_last in outputs:
+                    reply = grpc_codec.infer_reply(request.id, model.name, model.settings.version, tensors)
+                    await replies.put(grpc_codec.stream_reply(reply, final=is_last and not wants_empty_last_reply))
+            if wants_empty_last_reply:
+                reply = grpc_codec.infer_reply(request.id, model.name, model.settings.version, [])
+                await replies.put(grpc_codec.stream_reply(reply, final=True))
+        except REQUEST_ERRORS as error:
+            reply = grpc_codec.infer_reply(request.id, request.model_name, request.model_version, [])
+            await replies.put(grpc_codec.stream_reply(reply, final=True, error=str(error)))
+
+    def _check_key_and_size(self, request: Message, context: RayServegRPCContext, model_name: str | None) -> None:
+        authorization = dict(context.invocation_metadata()).get("authorization")
+        self.access.require_api_key(authorization, model_name)
+        require_size(request.ByteSize(), self.limits)
+
+    def _triton_model(self, name: str, version: str, context: RayServegRPCContext) -> TritonModel:
+        return TritonModel(self.models, name, version, self.limits, context.request_id())
 
 
-async def _read_infer(message: Any) -> InferRequest:
-    return await decoded(message, grpc_codec.read_infer, service_pb2.ModelInferRequest.ByteSize)
+async def _read_infer_request(request: Message) -> InferRequest:
+    return await decode_without_blocking(grpc_codec.read_infer, request, request.ByteSize())
 
 
-async def _stream(service: TritonService, message: Any, context: Any, send: Callable[[Any], Awaitable[None]]) -> None:
-    try:
-        service._admit(message, context, message.model_name)
-        model = service._model(message.model_name, message.model_version, context)
-        request = await _read_infer(message)
-        identity = message.id, model.name, model.settings.version
-        # A client that asks for an empty last reply throws away the tensors of the one that is marked as final.
-        ends_apart = bool(request.parameters.get("triton_enable_empty_final_response"))
-        async with aclosing(model.infer(request, streamed=model.settings.decoupled)) as replies:
-            async for tensors, last in replies:
-                reply = grpc_codec.infer_reply(*identity, tensors)
-                await send(grpc_codec.stream_reply(reply, final=last and not ends_apart))
-        if ends_apart:
-            await send(grpc_codec.stream_reply(grpc_codec.infer_reply(*identity, []), final=True))
-    except FAILURES as error:
-        reply = grpc_codec.infer_reply(message.id, message.model_name, message.model_version, [])
-        await send(grpc_codec.stream_reply(reply, final=True, error=str(error)))
-
-
-async def _not_offered(self: Any, request: Any, context: Any) -> Any:
+async def _not_offered(service: TritonService, request: Message, context: RayServegRPCContext) -> Message:
     raise ApiError(501, "not_offered", "nemoserve offers health, metadata, config and inference only. See /status.")
 
 
 # For an RPC that has no method, Serve would answer with a list of the ingress's attributes.
-for _name in SERVICE.methods_by_name.keys() - vars(TritonService).keys():
-    setattr(TritonService, _name, _unary(_name, _not_offered))
+for _rpc_name in SERVICE.methods_by_name.keys() - vars(TritonService).keys():
+    setattr(TritonService, _rpc_name, _unary_rpc(_not_offered, _rpc_name))

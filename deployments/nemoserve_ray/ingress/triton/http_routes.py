@@ -3,129 +3,132 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 
-import orjson
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from nemoserve.config import Limits
 from nemoserve.protocol.triton import http_codec, schema
 from nemoserve.protocol.triton.tensors import InferRequest
-from nemoserve_ray.ingress import openapi
-from nemoserve_ray.ingress.bodies import decoded, parse_json
+from nemoserve_ray.ingress.bodies import decode_without_blocking, parse_json
 from nemoserve_ray.ingress.limits import read_body
 from nemoserve_ray.ingress.models.served_model import ServedModel
-from nemoserve_ray.ingress.openapi import DescribedRoute
-from nemoserve_ray.ingress.responses import ApiError, request_id_of
-from nemoserve_ray.ingress.triton.model import FAILURES, TritonModel, status_of
+from nemoserve_ray.ingress.openapi import DescribedRoute, RequestBody
+from nemoserve_ray.ingress.responses import MAX_NAME_SHOWN, ApiError, request_id_of
+from nemoserve_ray.ingress.triton.errors import REQUEST_ERRORS, triton_error_body
+from nemoserve_ray.ingress.triton.model import TritonModel
+from nemoserve_ray.ingress.triton.schemas import GENERATE_BODY, INFER_BODY
 
-Handler = Callable[[Request, TritonModel], Awaitable[Response]]
+ModelHandler = Callable[[Request, TritonModel], Awaitable[Response]]
+
+_MODEL_PATHS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
 
 
 def triton_routes(models: Mapping[str, ServedModel], limits: Limits) -> list[DescribedRoute]:
-    async def server(request: Request) -> Response:
-        return JSONResponse(schema.server_metadata())
-
-    async def up(request: Request) -> Response:
-        """NeMo's clients ask before each query, so one model that is not ready must not hold up the others."""
-        return Response()
-
-    def of_a_model(
-        suffix: str, method: str, handler: Handler, summary: str, body: openapi.Body | None = None
+    def model_routes(
+        method: str, suffix: str, handler: ModelHandler, summary: str, body: RequestBody | None = None
     ) -> list[DescribedRoute]:
-        async def endpoint(request: Request) -> Response:
-            path = request.path_params
-            model = TritonModel(models, path["model"], path.get("version", ""), limits, request_id_of(request))
-            return await handler(request, model)
+        """The same route twice: with a version in its path, and without."""
 
-        stems = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
-        return [DescribedRoute(method, stem + suffix, endpoint, summary, body) for stem in stems]
+        async def endpoint(request: Request) -> Response:
+            name = request.path_params["model"]
+            version = request.path_params.get("version", "")
+            return await handler(request, TritonModel(models, name, version, limits, request_id_of(request)))
+
+        return [DescribedRoute(method, path + suffix, endpoint, summary, body) for path in _MODEL_PATHS]
 
     return [
-        DescribedRoute("GET", "/v2", server, "Triton's server metadata"),
-        DescribedRoute("GET", "/v2/health/live", up, "Whether the ingress is up"),
-        DescribedRoute("GET", "/v2/health/ready", up, "Whether the ingress is up"),
-        *of_a_model("", "GET", _metadata, "A model's inputs and outputs"),
-        *of_a_model("/ready", "GET", _ready, "Whether a model can answer"),
-        *of_a_model("/config", "GET", _config, "A model's config, as Triton writes it"),
-        *of_a_model("/infer", "POST", _infer, "Complete prompts that are given as tensors", openapi.TRITON_INFER),
-        *of_a_model("/generate", "POST", _generate, "Complete prompts", openapi.TRITON_GENERATE),
-        *of_a_model("/generate_stream", "POST", _generate_stream, "Stream completions", openapi.TRITON_GENERATE),
+        DescribedRoute("GET", "/v2", _server_metadata, "Triton's server metadata"),
+        DescribedRoute("GET", "/v2/health/live", _server_health, "Whether the ingress is up"),
+        DescribedRoute("GET", "/v2/health/ready", _server_health, "Whether the ingress is up"),
+        *model_routes("GET", "", _model_metadata, "A model's inputs and outputs"),
+        *model_routes("GET", "/ready", _model_ready, "Whether a model can answer"),
+        *model_routes("GET", "/config", _model_config, "A model's config, as Triton writes it"),
+        *model_routes("POST", "/infer", _infer, "Complete prompts that are given as tensors", INFER_BODY),
+        *model_routes("POST", "/generate", _generate, "Complete prompts", GENERATE_BODY),
+        *model_routes("POST", "/generate_stream", _generate_stream, "Stream completions", GENERATE_BODY),
     ]
 
 
-def error_response(error: Exception) -> Response:
-    headers = error.headers if isinstance(error, ApiError) else None
-    return Response(_error_body(error), status_of(error), headers, "application/json")
+async def _server_metadata(request: Request) -> Response:
+    return JSONResponse(schema.server_metadata())
 
 
-def _error_body(error: Exception) -> bytes:
-    return orjson.dumps({"error": str(error)})
-
-
-async def _metadata(request: Request, model: TritonModel) -> Response:
-    return JSONResponse(schema.model_metadata(model.name, model.settings.version))
-
-
-async def _ready(request: Request, model: TritonModel) -> Response:
-    if not model.ready:
-        raise ApiError(503, "not_ready", f"The model {model.name[:200]!r} is not ready. See /status.")
+async def _server_health(request: Request) -> Response:
+    """NeMo's clients ask before each query, so one model that is not ready must not hold up the others."""
     return Response()
 
 
-async def _config(request: Request, model: TritonModel) -> Response:
+async def _model_metadata(request: Request, model: TritonModel) -> Response:
+    return JSONResponse(schema.model_metadata(model.name, model.settings.version))
+
+
+async def _model_ready(request: Request, model: TritonModel) -> Response:
+    if not model.ready:
+        raise ApiError(503, "not_ready", f"The model {model.name[:MAX_NAME_SHOWN]!r} is not ready. See /status.")
+    return Response()
+
+
+async def _model_config(request: Request, model: TritonModel) -> Response:
     return JSONResponse(schema.model_config(model.name, decoupled=False))  # NeMo's clients stream only over gRPC.
 
 
-async def _read_infer(request: Request, limits: Limits) -> InferRequest:
-    def decode(body: bytes) -> InferRequest:
-        text, tensors = http_codec.split_body(body, request.headers.get(http_codec.JSON_LENGTH_HEADER))
-        hint = f" Binary tensors need {http_codec.JSON_LENGTH_HEADER}."
-        return http_codec.read_infer(parse_json(text, limits, hint).document, tensors)
-
-    return await decoded(await read_body(request, limits), decode)
-
-
-async def _read_generate(request: Request, limits: Limits) -> InferRequest:
-    def decode(body: bytes) -> InferRequest:
-        return http_codec.read_generate(parse_json(body, limits).document)
-
-    return await decoded(await read_body(request, limits), decode)
-
-
 async def _infer(request: Request, model: TritonModel) -> Response:
-    asked = await _read_infer(request, model.limits)
-    body, json_length = http_codec.infer_reply(
-        asked, model.name, model.settings.version, await model.infer_whole(asked)
-    )
-    if json_length is None:
+    infer_request = await _read_infer_request(request, model.limits)
+    tensors = await model.infer_whole(infer_request)
+    body, json_length = http_codec.infer_reply(infer_request, model.name, model.settings.version, tensors)
+    if json_length is None:  # No binary tensors follow the JSON.
         return Response(body, media_type="application/json")
-    return Response(body, 200, {http_codec.JSON_LENGTH_HEADER: str(json_length)}, "application/octet-stream")
+    headers = {http_codec.JSON_LENGTH_HEADER: str(json_length)}
+    return Response(body, headers=headers, media_type="application/octet-stream")
 
 
 async def _generate(request: Request, model: TritonModel) -> Response:
-    asked = await _read_generate(request, model.limits)
-    body = http_codec.generate_reply(asked, model.name, model.settings.version, await model.infer_whole(asked))
+    infer_request = await _read_generate_request(request, model.limits)
+    tensors = await model.infer_whole(infer_request)
+    body = http_codec.generate_reply(infer_request, model.name, model.settings.version, tensors)
     return Response(body, media_type="application/json")
 
 
 async def _generate_stream(request: Request, model: TritonModel) -> Response:
-    asked = await _read_generate(request, model.limits)
+    infer_request = await _read_generate_request(request, model.limits)
+    events = _generate_events(infer_request, model)
+    await anext(events)  # What fails before the first reply is raised here, and so gets an error status.
+    return StreamingResponse(events, media_type="text/event-stream; charset=utf-8")
 
-    async def events() -> AsyncIterator[bytes]:
-        begun = False
-        try:
-            async with aclosing(model.infer(asked, streamed=True)) as replies:
-                async for tensors, _ in replies:
-                    if not begun:
-                        yield b""  # What fails before this is an error status.
-                        begun = True
-                    yield b"data: %s\n\n" % http_codec.generate_reply(
-                        asked, model.name, model.settings.version, tensors
-                    )
-        except FAILURES as error:
-            if not begun:
-                raise
-            yield b"data: %s\n\n" % _error_body(error)
 
-    await anext(stream := events())
-    return StreamingResponse(stream, media_type="text/event-stream; charset=utf-8")
+async def _generate_events(infer_request: InferRequest, model: TritonModel) -> AsyncIterator[bytes]:
+    """Yield an empty chunk once the first reply is there, and then the events. A later error is the last event."""
+    has_begun = False
+    try:
+        async with aclosing(model.infer(infer_request, streamed=True)) as replies:
+            async for tensors, _ in replies:
+                if not has_begun:
+                    yield b""
+                    has_begun = True
+                yield _event(http_codec.generate_reply(infer_request, model.name, model.settings.version, tensors))
+    except REQUEST_ERRORS as error:
+        if not has_begun:
+            raise
+        yield _event(triton_error_body(error))
+
+
+def _event(data: bytes) -> bytes:
+    return b"data: %s\n\n" % data
+
+
+async def _read_infer_request(request: Request, limits: Limits) -> InferRequest:
+    def decode(body: bytes) -> InferRequest:
+        json_text, binary_tensors = http_codec.split_body(body, request.headers.get(http_codec.JSON_LENGTH_HEADER))
+        hint = f" Binary tensors need {http_codec.JSON_LENGTH_HEADER}."
+        return http_codec.read_infer(parse_json(json_text, limits, hint).document, binary_tensors)
+
+    body = await read_body(request, limits)
+    return await decode_without_blocking(decode, body, len(body))
+
+
+async def _read_generate_request(request: Request, limits: Limits) -> InferRequest:
+    def decode(body: bytes) -> InferRequest:
+        return http_codec.read_generate(parse_json(body, limits).document)
+
+    body = await read_body(request, limits)
+    return await decode_without_blocking(decode, body, len(body))
