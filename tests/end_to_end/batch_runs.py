@@ -7,11 +7,12 @@ import yaml
 from tests.support.ray_cluster import BIN, Terminal, alive, wait_for
 
 ON_THE_FAKE_ENGINE = """
-import functools, sys
+import sys
 from nemoserve.cli import batch, main
 from tests.support.fake_engine import start_fake
 
-batch.run_job = functools.partial(batch.run_job, start_backend=start_fake)
+run_job = batch.run_job
+batch.run_job = lambda journal, models, address: run_job(journal, models, address, start_fake)
 sys.exit(main.main())
 """
 

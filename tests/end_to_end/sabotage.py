@@ -9,19 +9,26 @@ import sys
 from nemoserve.cli.main import main
 
 
+def replace(owner, name, replacement):
+    """Like `setattr`, but it fails if the product has no such name, since the fault would then do nothing."""
+    assert hasattr(owner, name), f"{owner} has no {name}"
+    setattr(owner, name, replacement)
+
+
 def break_weights():
     """One worker's share of one matrix, at TP 8, is lost."""
     from nemoserve_ray.selftest import specimen
 
-    key, write = "model.decoder.layers.2.mlp.linear_fc2.weight", specimen.write_nemo_file
+    key = "model.decoder.layers.2.mlp.linear_fc2.weight"
+    write_whole = specimen.write_nemo_file
 
     def write_damaged(path, config, weights):
         if key in weights:
             weights = {**weights, key: weights[key].clone()}
             weights[key][:, :128] = 0
-        write(path, config, weights)
+        write_whole(path, config, weights)
 
-    specimen.write_nemo_file = write_damaged
+    replace(specimen, "write_nemo_file", write_damaged)
 
 
 def break_adapter():
@@ -36,7 +43,7 @@ def break_resumption():
     from nemoserve_ray.ingress.routing import relay
 
     resumption = relay.Resumption
-    relay.Resumption = lambda token_ids, *rest: resumption([*token_ids[:-1], 3], *rest)
+    replace(relay, "Resumption", lambda token_ids, *rest: resumption([*token_ids[:-1], 3], *rest))
 
 
 def break_abort():
@@ -46,18 +53,28 @@ def break_abort():
     async def answer(ingress, scope, receive, send):
         await ingress._app(scope, receive, send)
 
-    own_ingress._Ingress._answer = answer
+    replace(own_ingress._Ingress, "_answer", answer)
+
+
+FAULTS = {"weights": break_weights, "adapter": break_adapter, "resumption": break_resumption, "abort": break_abort}
+
+
+def run_with_faults(faults, arguments):
+    from nemoserve_ray.selftest import scratch
+
+    driver_environment = scratch.driver_environment
+
+    def environment_then_faults(*positional, **options):
+        """The faults import Ray, which must find its environment set."""
+        variables = driver_environment(*positional, **options)
+        os.environ.update(variables)
+        for fault in faults:
+            FAULTS[fault]()
+        return variables
+
+    replace(scratch, "driver_environment", environment_then_faults)
+    return main(arguments)
 
 
 if __name__ == "__main__":
-    from nemoserve_ray.selftest import scratch
-
-    def environment_then_faults(*arguments, environment=scratch.driver_environment, **options):
-        """The faults import Ray, which must find its environment set."""
-        os.environ.update(variables := environment(*arguments, **options))
-        for fault in sys.argv[1].split(","):
-            globals()[f"break_{fault}"]()
-        return variables
-
-    scratch.driver_environment = environment_then_faults
-    sys.exit(main(sys.argv[2:]))
+    sys.exit(run_with_faults(sys.argv[1].split(","), sys.argv[2:]))
