@@ -1,4 +1,4 @@
-"""How `95b29a7.tar.gz` was made. It runs only against that commit's code, and the archive is never made again.
+"""How `95b29a7.tar.xz` was made. It runs only against that commit's code, and the archive is never made again.
 
 Usage, in a checkout of that commit: python write_with_95b29a7.py EXAMPLES_FOLDER ARCHIVE
 """
@@ -81,6 +81,6 @@ if __name__ == "__main__":
     write_cache_and_upload()
     write_batch_input()
     asyncio.run(write_half_a_batch())
-    with tarfile.open(archive_path, "w:gz") as archive:
+    with tarfile.open(archive_path, "w:xz") as archive:
         for name in STORED:
             archive.add(name, filter=without_owner)
