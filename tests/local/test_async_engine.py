@@ -1,4 +1,4 @@
-"""`AsyncEngine` on real vLLM. The tests share one engine, and the last of them kills it."""
+"""Generating with `AsyncEngine`, on real vLLM. The tests share one engine."""
 
 import asyncio
 
@@ -8,28 +8,43 @@ import pytest_asyncio
 
 from nemoserve import AsyncEngine
 from nemoserve.checkpoint.source import locate
-from nemoserve.errors import ArgumentError, ConfigError, EngineError
+from nemoserve.errors import ArgumentError, EngineError
+from nemoserve.protocol.calls import EngineStats
+from tests.local.asking import text_from, tokens_from, tokens_of_request
 from tests.support.ray_cluster import PATIENCE_S, titled
 from tests.support.references import LORA, ZARR
-from tests.support.transformers_answers import Judge
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-FIRST, TUNED = ZARR.expected["prompts"][0], LORA.expected["prompts"][0]
-ENDLESS = {"max_new_tokens": 100_000, "end_id": -1}
-
-
-@pytest.fixture(scope="module")
-def judge(tmp_path_factory):
-    return Judge(ZARR, tmp_path_factory.mktemp("judge"))
+FIRST = ZARR.expected["prompts"][0]
+TUNED = LORA.expected["prompts"][0]
+PROMPT_IDS = FIRST["input_ids"]
+GREEDY_IDS = FIRST["greedy_ids"]
+BATCH_SIZE = 4
+ENDLESS_LENGTH = 100_000
+ENDLESS = {"max_new_tokens": ENDLESS_LENGTH, "end_id": -1}
+IDLE = EngineStats(running=0, waiting=0, kv_cache_usage=0)
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def engine(tmp_path_factory):
-    settings = {"dtype": "float32", "adapters": {"tuned": LORA.path}, "overrides": {"seq_length": 2**17}}
-    settings |= {"cache_dir": tmp_path_factory.mktemp("cache"), "engine": {"max_num_seqs": 4}}
-    async with AsyncEngine.from_checkpoint(ZARR.path, **settings) as engine:
-        yield engine
+async def shared_engine(tmp_path_factory):
+    engine = AsyncEngine.from_checkpoint(
+        ZARR.path,
+        dtype="float32",
+        adapters={"tuned": LORA.path},
+        overrides={"seq_length": 2**17},
+        cache_dir=tmp_path_factory.mktemp("cache"),
+        engine={"max_num_seqs": BATCH_SIZE},
+    )
+    yield engine
+    await engine.close()
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def engine(shared_engine):
+    """The shared engine, running. It is started anew only after a test has closed it."""
+    await shared_engine.start()
+    return shared_engine
 
 
 async def until(condition):
@@ -38,55 +53,64 @@ async def until(condition):
             await asyncio.sleep(0.02)
 
 
-async def text(engine, prompt, length=16, **options):
-    return "".join([piece async for piece in engine.generate(prompt, length, **options)])
-
-
-async def tokens(engine, prompt, length=16, **options):
-    request_id, responses = engine.add_request(prompt, length, **options), []
-    while not (responses and responses[-1].finished):
-        responses.append(await engine.get_response(request_id))
-    return [token for response in responses for token in response.token_ids]
-
-
-async def test_mistakes_that_need_no_engine(tmp_path):
-    with pytest.raises(ConfigError, match="Did you mean 'dtype'"):
-        AsyncEngine.from_checkpoint(ZARR.path, dtyp="float32")
-    with pytest.raises(ConfigError, match="autoscaling is for a served model"):
-        AsyncEngine.from_checkpoint(ZARR.path, autoscaling={})
-    with pytest.raises(ConfigError, match=r"config\.json"):
-        AsyncEngine.from_hf_dir(tmp_path)
-    with pytest.raises(EngineError, match="async with"):
-        AsyncEngine.from_checkpoint(ZARR.path).stats()
-
-
 async def test_calls_at_once_each_give_their_reference(engine):
-    calls = [(each, None) for each in ZARR.expected["prompts"]] + [(TUNED, "tuned")]
-    answers = await asyncio.gather(*(text(engine, each["prompt"], adapter=name) for each, name in calls))
-    assert answers == [each["greedy_text"] for each, _ in calls]
-    assert len([piece async for piece in engine.generate(FIRST["prompt"], 16)]) > 1
-    assert [piece async for piece in engine.generate(FIRST["prompt"], 16, streaming=False)] == [FIRST["greedy_text"]]
+    base_calls = [text_from(engine, case["prompt"], adapter=None) for case in ZARR.expected["prompts"]]
+    *base_answers, tuned_answer = await asyncio.gather(*base_calls, text_from(engine, TUNED["prompt"], adapter="tuned"))
+    assert base_answers == [case["greedy_text"] for case in ZARR.expected["prompts"]]
+    assert tuned_answer == TUNED["greedy_text"]
+
+
+async def test_an_answer_is_streamed_in_pieces(engine):
+    pieces = [piece async for piece in engine.generate(FIRST["prompt"], 16)]
+    assert len(pieces) > 1
+
+
+async def test_without_streaming_an_answer_comes_in_one_piece(engine):
+    pieces = [piece async for piece in engine.generate(FIRST["prompt"], 16, streaming=False)]
+    assert pieces == [FIRST["greedy_text"]]
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-async def test_by_request_id_in_token_ids(engine, streaming):
-    assert await tokens(engine, FIRST["input_ids"], streaming=streaming) == FIRST["greedy_ids"]
-    with pytest.raises(ArgumentError, match="no request 1"):
-        await engine.get_response(1)
+async def test_a_request_id_gives_the_answer_in_token_ids(engine, streaming):
+    assert await tokens_from(engine, PROMPT_IDS, streaming=streaming) == GREEDY_IDS
 
 
-async def test_sampling_options(engine, judge):
-    prompt, greedy = FIRST["input_ids"], FIRST["greedy_ids"]
-    assert await tokens(engine, prompt, end_id=greedy[3]) == greedy[:4]
-    longer = await tokens(engine, prompt, end_id=greedy[3], min_length=8)
-    assert longer == judge.tokens(prompt, 16, eos_token_id=greedy[3], min_new_tokens=8) != greedy[:4]
-    assert await tokens(engine, prompt, beam_width=4) == judge.tokens(prompt, 16, num_beams=4) != greedy
-    seeded = [await tokens(engine, prompt, temperature=2, seed=seed) for seed in (1, 1, 2)]
-    assert seeded[0] == seeded[1] != seeded[2]
-    assert await tokens(engine, prompt, temperature=2, top_k=1) == greedy
-    assert await tokens(engine, prompt, temperature=2, top_p=1e-6) == greedy
+@pytest.mark.parametrize("streaming", [False, True])
+async def test_the_id_of_a_finished_request_is_refused(engine, streaming):
+    request_id = engine.add_request(PROMPT_IDS, 2, streaming=streaming)
+    await tokens_of_request(engine, request_id)
+    with pytest.raises(ArgumentError, match=f"no request {request_id}"):
+        await engine.get_response(request_id)
 
 
+async def test_end_id_ends_the_answer(engine):
+    assert await tokens_from(engine, PROMPT_IDS, end_id=GREEDY_IDS[3]) == GREEDY_IDS[:4]
+
+
+async def test_min_length_puts_off_the_end(engine, judge):
+    answer = await tokens_from(engine, PROMPT_IDS, end_id=GREEDY_IDS[3], min_length=8)
+    assert answer == judge.tokens(PROMPT_IDS, 16, eos_token_id=GREEDY_IDS[3], min_new_tokens=8)
+    assert answer != GREEDY_IDS[:4]
+
+
+async def test_beam_search_finds_what_transformers_finds(engine, judge):
+    answer = await tokens_from(engine, PROMPT_IDS, beam_width=4)
+    assert answer == judge.tokens(PROMPT_IDS, 16, num_beams=4)
+    assert answer != GREEDY_IDS
+
+
+async def test_the_seed_decides_a_sampled_answer(engine):
+    answer = await tokens_from(engine, PROMPT_IDS, temperature=2, seed=1)
+    assert await tokens_from(engine, PROMPT_IDS, temperature=2, seed=1) == answer
+    assert await tokens_from(engine, PROMPT_IDS, temperature=2, seed=2) != answer
+
+
+@pytest.mark.parametrize("limit", [{"top_k": 1}, {"top_p": 1e-6}], ids=["top_k", "top_p"])
+async def test_sampling_from_one_candidate_is_greedy(engine, limit):
+    assert await tokens_from(engine, PROMPT_IDS, temperature=2, **limit) == GREEDY_IDS
+
+
+@pytest.mark.parametrize("ask", [text_from, tokens_from])
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -97,45 +121,55 @@ async def test_sampling_options(engine, judge):
         ({"prompt": [10**6]}, "vocabulary"),
     ],
 )
-async def test_errors_are_raised_in_the_caller(engine, options, cause):
-    for ask in (text, tokens):
-        with pytest.raises(ArgumentError, match=cause):
-            await ask(engine, **{"prompt": "x"} | options)
+async def test_errors_are_raised_in_the_caller(engine, ask, options, cause):
+    arguments = {"prompt": "x"} | options
+    with pytest.raises(ArgumentError, match=cause):
+        await ask(engine, **arguments)
 
 
-async def test_batching_priority_and_every_way_to_abort(engine):
-    ids = [engine.add_request("x", **ENDLESS) for _ in range(3)]
-    cancelled = asyncio.create_task(text(engine, "x", 100_000, end_id=-1))
-    await until(lambda: engine.stats().running == 4)
-    late = engine.add_request("x", priority=5, **ENDLESS)
+async def test_when_a_place_in_a_full_batch_frees_up_the_more_urgent_request_gets_it(engine):
+    request_ids = [engine.add_request("x", **ENDLESS) for _ in range(BATCH_SIZE - 1)]
+    to_be_cancelled = asyncio.create_task(text_from(engine, "x", ENDLESS_LENGTH, end_id=-1))
+    await until(lambda: engine.stats().running == BATCH_SIZE)
+
+    request_ids.append(engine.add_request("x", priority=5, **ENDLESS))
     await until(lambda: engine.stats().waiting == 1)
-    urgent = asyncio.create_task(text(engine, FIRST["prompt"], priority=1))
+    urgent = asyncio.create_task(text_from(engine, FIRST["prompt"], priority=1))
     await until(lambda: engine.stats().waiting == 2)
     assert 0 < engine.stats().kv_cache_usage < 1
-    cancelled.cancel()
+
+    to_be_cancelled.cancel()
     assert await asyncio.wait_for(urgent, PATIENCE_S) == FIRST["greedy_text"]
-    for request_id in (*ids, late):
+
+    for request_id in request_ids:
         engine.abort(request_id)
+    await until(lambda: engine.stats() == IDLE)
+
+
+async def test_leaving_the_loop_aborts_the_request(engine):
     async for _ in engine.generate("x", **ENDLESS):
+        await until(lambda: engine.stats().running == 1)
         break
-    await until(lambda: engine.stats() == (0, 0, 0))
+    await until(lambda: engine.stats() == IDLE)
 
 
 async def test_a_dead_engine_is_an_error(engine):
-    stream = engine.generate("x", **ENDLESS)
-    await anext(stream)
-    (core,) = titled(psutil.Process(), "VLLM::EngineCore")
-    core.kill()
-    with pytest.raises(EngineError):
-        [piece async for piece in stream]
-    with pytest.raises(EngineError):
-        await text(engine, "x")
+    try:
+        stream = engine.generate("x", **ENDLESS)
+        await anext(stream)
+        (core,) = titled(psutil.Process(), "VLLM::EngineCore")
+        core.kill()
+        with pytest.raises(EngineError):
+            [piece async for piece in stream]
+        with pytest.raises(EngineError):
+            await text_from(engine, "x")
+    finally:
+        await engine.close()  # So that the next test gets a new one.
 
 
 @pytest.mark.slow
-async def test_a_hugging_face_folder_and_whole_characters():
-    async with AsyncEngine.from_hf_dir(
-        locate("HuggingFaceTB/SmolLM2-135M-Instruct", accept_hugging_face=True).name
-    ) as engine:
-        pieces = [piece async for piece in engine.generate("龍🦊 " * 5 + "龍🦊", max_new_tokens=40, stop=["🦊 龍🦊 "])]
-    assert "".join(pieces) == " 龍"
+async def test_a_hugging_face_folder_streams_whole_characters():
+    folder = locate("HuggingFaceTB/SmolLM2-135M-Instruct", accept_hugging_face=True).name
+    async with AsyncEngine.from_hf_dir(folder) as engine:
+        text = await text_from(engine, "龍🦊 " * 5 + "龍🦊", 40, stop=["🦊 龍🦊 "])
+    assert text == " 龍"

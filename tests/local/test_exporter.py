@@ -1,10 +1,7 @@
-"""`vLLMExporter` on real vLLM."""
+"""`vLLMExporter` on real vLLM. The tests share one engine."""
 
 import inspect
-import json
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -13,87 +10,50 @@ from safetensors.torch import load_file
 
 from nemoserve import vLLMExporter
 from nemoserve.errors import EngineError
-from tests.support.ray_cluster import free_port
-from tests.support.references import LORA, LORA_TP2, NEMO_CLIENTS, TRAINED, ZARR
+from tests.support.references import LORA, LORA_TP2, ZARR
 from tests.support.transformers_answers import Judge
 from tests.support.triton_inputs import array_of, texts
 
-PROMPTS = [each["prompt"] for each in ZARR.expected["prompts"]]
-TEXTS = [[each["greedy_text"]] for each in ZARR.expected["prompts"]]
-TUNED, TUNED_TP2 = LORA.expected["prompts"][0], LORA_TP2.expected["prompts"][0]
-
-# As NeMo's users write them: no guard, and no closing.
-SCRIPT = """
-import json, sys
-from nemoserve import vLLMExporter
-print("the script runs")
-exporter = vLLMExporter()
-exporter.export(sys.argv[1], sys.argv[2], "llama", dtype="float32", **json.loads(sys.argv[3]))
-print("answers", json.dumps(exporter.forward(json.loads(sys.argv[4]), max_output_len=16)))
-"""
-PYTRITON_SCRIPT = """
-import json, os, site, sys, sysconfig
-site.PREFIXES.append(sys.argv[5])  # PyTriton finds its libraries only in a folder that `site` lists.
-site.addsitedir(site.getsitepackages()[-1])
-from nemoserve import vLLMExporter
-exporter = vLLMExporter()
-exporter.export(sys.argv[1], sys.argv[2], "llama", dtype="float32")
-# Its server runs a Python of its own, which must be this release and have NumPy 1.
-os.environ["LD_LIBRARY_PATH"], sys.exec_prefix = sysconfig.get_config_var("LIBDIR"), sys.argv[5]
-from nemo.deploy import DeployPyTriton
-from nemo.deploy.nlp import NemoQueryLLM
-ports, prompts = json.loads(sys.argv[3]), json.loads(sys.argv[4])
-server = DeployPyTriton(model=exporter, triton_model_name="m", address="127.0.0.1", **ports)
-server.deploy()
-server.run()
-try:
-    answers = NemoQueryLLM(f"127.0.0.1:{ports['http_port']}", "m").query_llm(prompts, max_output_len=16)
-    print("answers", json.dumps(answers.tolist()))
-finally:
-    server.stop()
-"""
+CASES = ZARR.expected["prompts"]
+PROMPTS = [case["prompt"] for case in CASES]
+ANSWERS = [[case["greedy_text"]] for case in CASES]  # In the shape that `forward` gives.
+TUNED = LORA.expected["prompts"][0]
+TUNED_TP2 = LORA_TP2.expected["prompts"][0]
 
 
 @pytest.fixture(scope="module")
 def exporter(tmp_path_factory):
+    """What `export` and `close` themselves must do is checked here, since a test of its own would cost an engine."""
     environment = dict(os.environ)
     with vLLMExporter() as exporter:
         folder = tmp_path_factory.mktemp("model_dir")
         exporter.export(ZARR.path, folder, "llama", lora_checkpoints=[LORA.path, LORA_TP2.path], dtype="float32")
-        assert os.environ == environment
+        assert os.environ == environment, "export changed the caller's environment"
         yield exporter
     with pytest.raises(EngineError, match="Call export first"):
         exporter.forward(PROMPTS)
 
 
-@pytest.fixture(scope="module")
-def judge(tmp_path_factory):
-    return Judge(ZARR, tmp_path_factory.mktemp("judge"))
+def assert_close(found, expected):
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
-def run_script(folder, script, reference, options, *more):
-    (folder / "script.py").write_text(script)
-    prompts = [each["prompt"] for each in reference.expected["prompts"]]
-    arguments = [reference.path, folder / "model_dir", json.dumps(options), json.dumps(prompts), *more]
-    result = subprocess.run([sys.executable, folder / "script.py", *arguments], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    (answers,) = (line[8:] for line in result.stdout.splitlines() if line.startswith("answers "))
-    assert json.loads(answers) == [[each["greedy_text"]] for each in reference.expected["prompts"]]
-    return result.stdout
+def parameters_of(method):
+    """Their names and defaults, without their types."""
+    parameters = inspect.signature(method).parameters.values()
+    return " ".join(str(parameter.replace(annotation=parameter.empty)) for parameter in parameters)
 
 
-def test_the_signatures_are_nemos():
-    def described(method):
-        return " ".join(
-            str(each.replace(annotation=each.empty)) for each in inspect.signature(method).parameters.values()
-        )
-
-    assert described(vLLMExporter.export) == (
+def test_the_signature_of_export_is_nemos():
+    assert parameters_of(vLLMExporter.export) == (
         "self nemo_checkpoint model_dir model_type device='auto' tensor_parallel_size=1 pipeline_parallel_size=1 "
         "max_model_len=None lora_checkpoints=None dtype='auto' seed=0 log_stats=True weight_storage='auto' "
         "gpu_memory_utilization=0.9 quantization=None delete_existing_files=True **settings"
     )
-    assert described(vLLMExporter.forward) == (
+
+
+def test_the_signature_of_forward_is_nemos():
+    assert parameters_of(vLLMExporter.forward) == (
         "self input_texts max_output_len=64 top_k=1 top_p=0.0 temperature=1.0 stop_words_list=None bad_words_list=None "
         "no_repeat_ngram_size=None task_ids=None lora_uids=None prompt_embeddings_table=None "
         "prompt_embeddings_checkpoint_path=None streaming=False output_log_probs=False output_generation_logits=False "
@@ -101,25 +61,35 @@ def test_the_signatures_are_nemos():
     )
 
 
-def test_the_reference_text_whole_and_streamed(exporter):
-    assert exporter.forward(PROMPTS, 16) == TEXTS
+def test_forward_gives_the_reference_text(exporter):
+    assert exporter.forward(PROMPTS, 16) == ANSWERS
+
+
+def test_a_stream_grows_into_the_reference_text(exporter):
     steps = list(exporter.forward(PROMPTS, np.int64(16), streaming=True))
-    assert (len(steps) > 1, steps[-1]) == (True, TEXTS)
-    assert all(last.startswith(text) for step in steps for (text,), (last,) in zip(step, TEXTS, strict=True))
+    assert len(steps) > 1
+    assert steps[-1] == ANSWERS
+    for step in steps:
+        for (text_so_far,), (whole_text,) in zip(step, ANSWERS, strict=True):
+            assert whole_text.startswith(text_so_far)
+
+
+def test_no_prompts_give_no_answers(exporter):
     assert exporter.forward([]) == []
 
 
-def test_adapters_by_position(exporter):
+def test_lora_uids_choose_adapters_by_position(exporter):
     prompts = [TUNED["prompt"], TUNED_TP2["prompt"], *PROMPTS[:2]]
-    expected = [[TUNED["greedy_text"]], [TUNED_TP2["greedy_text"]], *TEXTS[:2]]
+    expected = [[TUNED["greedy_text"]], [TUNED_TP2["greedy_text"]], *ANSWERS[:2]]
     assert exporter.forward(prompts, 16, lora_uids=[0, "1", -1]) == expected
 
 
-def test_long_prompts_of_several_adapters_in_one_batch(exporter, judge, tmp_path):
+def test_long_prompts_in_one_batch_each_get_their_own_adapter(exporter, judge, tmp_path):
     prompt = " ".join(PROMPTS * 6)
-    assert len(judge.ids(prompt)) > 128
+    assert len(judge.ids(prompt)) > 128, "the prompt is too short to reach our own LoRA code for CPUs"
     judges = [Judge(ZARR, tmp_path / "first", LORA), judge, Judge(ZARR, tmp_path / "second", LORA_TP2)]
-    assert exporter.forward([prompt] * 3, 8, lora_uids=[0, -1, 1]) == [[each.text(prompt, 8)] for each in judges]
+    expected = [[model.text(prompt, 8)] for model in judges]
+    assert exporter.forward([prompt] * 3, 8, lora_uids=[0, -1, 1]) == expected
 
 
 @pytest.mark.parametrize(
@@ -135,89 +105,80 @@ def test_long_prompts_of_several_adapters_in_one_batch(exporter, judge, tmp_path
         ({"input_texts": ["a b " * 9999]}, ValueError, "maximum context length"),
     ],
 )
-def test_refusals(exporter, options, error, cause):
+def test_forward_refuses_wrong_arguments(exporter, options, error, cause):
+    arguments = {"input_texts": PROMPTS} | options
     with pytest.raises(error, match=cause):
-        exporter.forward(**{"input_texts": PROMPTS} | options)
+        exporter.forward(**arguments)
 
 
-def test_stop_words_bad_words_and_repeats(exporter, judge):
+def test_each_prompt_ends_at_its_own_stop_words(exporter):
     assert exporter.forward(PROMPTS[:2], 16, stop_words_list=[[" that"], ["class"]]) == [["echer"], [" ist "]]
-    word, prompt = judge.tokenizer.encode("class", add_special_tokens=False), PROMPTS[1]
-    plain = judge.text(prompt, 48)
-    for ours, theirs in [
-        ({"bad_words_list": ["class"]}, {"bad_words_ids": [word]}),
-        ({"no_repeat_ngram_size": 1}, {"no_repeat_ngram_size": 1}),
-        (
-            {"no_repeat_ngram_size": 1, "bad_words_list": ["class"]},
-            {"no_repeat_ngram_size": 1, "bad_words_ids": [word]},
-        ),
-    ]:
-        expected = judge.text(prompt, 48, **theirs)
-        assert exporter.forward([prompt], 48, **ours) == [[expected]] != [[plain]]
-        assert list(exporter.forward([prompt], 48, streaming=True, **ours))[-1] == [[expected]]
 
 
-@pytest.mark.parametrize(("reference", "uid"), [(ZARR, -1), (LORA, 0)], ids=["base", "adapter"])
-def test_logits_are_megatrons(exporter, reference, uid):
-    expected = load_file(reference.folder / "expected.safetensors")
-    model, loop = exporter._engine  # The recorded ids are not those of any text.
-    for ids, logits in zip(expected["input_ids"].tolist(), expected["logits"], strict=True):
-        torch.testing.assert_close(
-            loop.run(model.logits([*ids, 0], None if uid < 0 else str(uid))), logits, atol=1e-3, rtol=0
-        )
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bad_words_list": ["class"]},
+        {"no_repeat_ngram_size": 1},
+        {"no_repeat_ngram_size": 1, "bad_words_list": ["class"]},
+    ],
+    ids=["bad words", "repeats", "both"],
+)
+def test_bad_words_and_repeats_are_avoided_as_transformers_avoids_them(exporter, judge, options):
+    prompt = PROMPTS[1]
+    transformers_options = dict(options)
+    if bad_words := transformers_options.pop("bad_words_list", None):
+        word_ids = [judge.tokenizer.encode(word, add_special_tokens=False) for word in bad_words]
+        transformers_options["bad_words_ids"] = word_ids
+    expected = judge.text(prompt, 48, **transformers_options)
+    assert expected != judge.text(prompt, 48), "these options make no difference to this prompt"
+
+    assert exporter.forward([prompt], 48, **options) == [[expected]]
+    steps = list(exporter.forward([prompt], 48, streaming=True, **options))
+    assert steps[-1] == [[expected]]
 
 
-@pytest.mark.parametrize("repeats", [None, 9])
-def test_logits_and_log_probabilities_of_an_answer(exporter, judge, repeats):
+@pytest.mark.parametrize(("reference", "adapter"), [(ZARR, None), (LORA, "0")], ids=["base", "adapter"])
+def test_logits_are_megatrons(exporter, reference, adapter):
+    recorded = load_file(reference.folder / "expected.safetensors")
+    model, loop = exporter._engine  # `forward` takes only text, and the recorded ids are not those of any text.
+    for ids, expected in zip(recorded["input_ids"].tolist(), recorded["logits"], strict=True):
+        assert_close(loop.run(model.logits([*ids, 0], adapter)), expected)  # The last token gets no logits.
+
+
+@pytest.mark.parametrize("ngram_size", [None, 9])
+def test_an_answers_logits_and_log_probabilities_are_those_of_transformers(exporter, judge, ngram_size):
     flags = {"output_log_probs": True, "output_generation_logits": True, "output_context_logits": True}
-    answers, log_probs, generated, context = exporter.forward(PROMPTS, 16, no_repeat_ngram_size=repeats, **flags)
-    assert answers == TEXTS
-    for index, each in enumerate(ZARR.expected["prompts"]):
-        logits, length = judge.logits(each["input_ids"] + each["greedy_ids"][:-1]), len(each["input_ids"])
-        chosen = logits[length - 1 :].log_softmax(1)[range(16), each["greedy_ids"]]
-        for ours, theirs in (
-            (context, logits[:length]),
-            (generated, logits[None, length - 1 :]),
-            (log_probs, chosen[None]),
-        ):
-            torch.testing.assert_close(ours[index], theirs, atol=1e-3, rtol=0)
+    result = exporter.forward(PROMPTS, 16, no_repeat_ngram_size=ngram_size, **flags)
+    answers, log_probs, generation_logits, context_logits = result
+    assert answers == ANSWERS
+    for index, case in enumerate(CASES):
+        prompt_length = len(case["input_ids"])
+        expected = judge.logits(case["input_ids"] + case["greedy_ids"][:-1])
+        expected_generation = expected[prompt_length - 1 :]
+        expected_log_probs = expected_generation.log_softmax(1)[range(16), case["greedy_ids"]]
+        assert_close(context_logits[index], expected[:prompt_length])
+        assert_close(generation_logits[index], expected_generation[None])
+        assert_close(log_probs[index], expected_log_probs[None])
 
 
-def test_the_triton_functions(exporter):
-    assert [each.name for each in exporter.get_triton_input][:3] == ["prompts", "max_output_len", "top_k"]
+def base_triton_request():
+    return {"prompts": array_of(PROMPTS), "max_output_len": array_of([16] * 3)}
+
+
+def test_the_triton_tensors_have_nemos_names(exporter):
+    assert [spec.name for spec in exporter.get_triton_input][:3] == ["prompts", "max_output_len", "top_k"]
     assert exporter.get_triton_output[0].name == "outputs"
-    base = {"prompts": array_of(PROMPTS), "max_output_len": array_of([16] * 3)}
+
+
+def test_triton_infer_fn_answers_one_request_given_as_keywords(exporter):
+    reply = exporter.triton_infer_fn(**base_triton_request())
+    assert texts(reply["outputs"]) == [case["greedy_text"] for case in CASES]
+
+
+def test_triton_infer_fn_streaming_answers_a_list_of_requests(exporter):
     tuned = {"prompts": array_of(TUNED["prompt"]), "max_output_len": array_of(16), "lora_uids": array_of("0")}
-    assert texts(exporter.triton_infer_fn(**base)["outputs"]) == [text for (text,) in TEXTS]
-    first, second = list(exporter.triton_infer_fn_streaming([base, tuned]))[-1]
-    assert (texts(first["outputs"])[2], texts(second["outputs"])) == (TEXTS[2][0], [TUNED["greedy_text"]])
-
-
-def weights_in(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.rglob("*.safetensors")}
-
-
-@pytest.mark.slow
-def test_each_weight_storage_from_a_script_with_no_guard(tmp_path):
-    (folder := tmp_path / "model_dir").mkdir()
-    (folder / "config.json").write_text("mine")
-    assert run_script(tmp_path, SCRIPT, ZARR, {"weight_storage": "cache"}).count("the script runs") == 1
-    first = weights_in(folder)
-    run_script(tmp_path, SCRIPT, ZARR, {"weight_storage": "cache"})
-    assert weights_in(folder) == first != {}
-    run_script(tmp_path, SCRIPT, ZARR, {"weight_storage": "file"})
-    assert (weights_in(folder).keys() == first.keys(), weights_in(folder) == first) == (True, False)
-    run_script(tmp_path, SCRIPT, ZARR, {"weight_storage": "memory"})
-    assert (weights_in(folder), (folder / "config.json").read_text()) == ({}, "mine")
-
-
-@pytest.mark.slow
-def test_weights_stream_into_parallel_workers(tmp_path):
-    options = {"weight_storage": "memory", "tensor_parallel_size": 2, "pipeline_parallel_size": 2}
-    run_script(tmp_path, SCRIPT, TRAINED, options)
-    assert weights_in(tmp_path) == {}
-
-
-@pytest.mark.slow
-def test_nemos_own_server_takes_the_exporter(tmp_path):
-    run_script(tmp_path, PYTRITON_SCRIPT, ZARR, {"http_port": free_port(), "grpc_port": free_port()}, NEMO_CLIENTS)
+    steps = list(exporter.triton_infer_fn_streaming([base_triton_request(), tuned]))
+    base_reply, tuned_reply = steps[-1]
+    assert texts(base_reply["outputs"])[2] == CASES[2]["greedy_text"]
+    assert texts(tuned_reply["outputs"]) == [TUNED["greedy_text"]]

@@ -14,6 +14,7 @@ from nemoserve import AsyncEngine, convert
 from nemoserve.adapters.base import AdapterBase
 from nemoserve.errors import ArgumentError
 from nemoserve.protocol.calls import whole_answer
+from tests.local.asking import text_from
 from tests.support.references import ATLAS, Reference
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -26,18 +27,21 @@ ODD_VALUES = (1, -1, "x", 1e308, -1e308, [1], ["x"], [[]], [{}], {"type": 1}, {"
 
 class Started(NamedTuple):
     engines: dict[str, AsyncEngine]
-    changed_variables: set[str]
+    changed_variables: set[str]  # Those of the environment that differ from before the start.
 
 
 def overflowing_adapter(reference, folder):
-    """Its weights are finite, but their product is not."""
+    """Writes an adapter whose weights are finite, but whose product is not."""
     module = "model.layers.0.self_attn.v_proj"
     rows, columns = AdapterBase.from_folder(convert(reference.path, folder / "base")).modules[module]
-    (adapter := folder / "adapter").mkdir()
+    adapter = folder / "adapter"
+    adapter.mkdir()
     config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
     (adapter / "adapter_config.json").write_bytes(orjson.dumps(config))
-    shapes = {"A": (8, columns), "B": (rows, 8)}
-    weights = {f"base_model.model.{module}.lora_{side}.weight": torch.full(shapes[side], 1e25) for side in shapes}
+    weights = {
+        f"base_model.model.{module}.lora_A.weight": torch.full((8, columns), 1e25),
+        f"base_model.model.{module}.lora_B.weight": torch.full((rows, 8), 1e25),
+    }
     save_file(weights, adapter / "adapter_model.safetensors")
     return adapter
 
@@ -64,6 +68,7 @@ async def started(tmp_path_factory):
 
 
 async def ask(engine, path, body):
+    """Returns the status and the text that an HTTP client would get."""
     try:
         status, answer = await whole_answer(engine._running.ask(path, body, None))
     except ArgumentError as refusal:
@@ -71,31 +76,36 @@ async def ask(engine, path, body):
     return status, answer.decode()
 
 
-async def greedy_text(engine, prompt, length=16, **options):
-    return "".join([piece async for piece in engine.generate(prompt, length, **options)])
+@pytest.mark.parametrize("name", MODELS)
+async def test_engines_that_start_at_once_each_give_their_reference(started, name):
+    case = MODELS[name].expected["prompts"][0]
+    assert await text_from(started.engines[name], case["input_ids"]) == case["greedy_text"]
 
 
-async def test_engines_that_start_at_once_both_answer_and_leave_the_environment_as_it_was(started):
-    for name, engine in started.engines.items():
-        prompt = MODELS[name].expected["prompts"][0]
-        assert await greedy_text(engine, prompt["input_ids"]) == prompt["greedy_text"]
+async def test_engines_that_start_at_once_leave_the_environment_as_it_was(started):
     assert started.changed_variables == set()
 
 
 @pytest.mark.parametrize("name", MODELS)
 async def test_an_adapter_that_overflows_as_it_runs_changes_no_other_answer(started, name):
-    engine, prompt = started.engines[name], MODELS[name].expected["prompts"][0]
+    engine = started.engines[name]
+    case = MODELS[name].expected["prompts"][0]
     status, _ = await whole_answer(engine._running.ask("/v1/completions", COMPLETION | {"logprobs": 1}, "overflowing"))
-    assert status == 400  # vLLM will not write NaN as JSON, so the adapter does overflow.
-    spoilers = [greedy_text(engine, [5 + number] * 60, 20, end_id=-1, adapter="overflowing") for number in range(24)]
-    beside, *_ = await asyncio.gather(greedy_text(engine, prompt["input_ids"]), *spoilers)
-    afterwards = await asyncio.gather(*(greedy_text(engine, prompt["input_ids"]) for _ in range(24)))
-    assert {beside, *afterwards} == {prompt["greedy_text"]}
+    assert status == 400, "the adapter does not overflow"  # vLLM will not write NaN as JSON.
+
+    overflowing = [text_from(engine, [5 + number] * 60, 20, end_id=-1, adapter="overflowing") for number in range(24)]
+    answer_meanwhile, *_ = await asyncio.gather(text_from(engine, case["input_ids"]), *overflowing)
+    answers_afterwards = await asyncio.gather(*(text_from(engine, case["input_ids"]) for _ in range(24)))
+    assert answer_meanwhile == case["greedy_text"]
+    assert set(answers_afterwards) == {case["greedy_text"]}
 
 
+@pytest.mark.parametrize(
+    ("path", "body"), [("/v1/completions", COMPLETION), ("/v1/chat/completions", CHAT)], ids=["completion", "chat"]
+)
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 @pytest.mark.parametrize(
-    ("fields", "named"),
+    ("fields", "cause"),
     [
         ({"allowed_token_ids": [5] * 1025}, "allowed_token_ids"),
         ({"logit_bias": dict.fromkeys(map(str, range(1025)), 1)}, "at most 1,024"),
@@ -106,11 +116,10 @@ async def test_an_adapter_that_overflows_as_it_runs_changes_no_other_answer(star
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-async def test_what_vllm_would_not_survive_or_not_explain_gets_400(started, fields, named, stream):
-    for path, body in (("/v1/completions", COMPLETION), ("/v1/chat/completions", CHAT)):
-        status, answer = await ask(started.engines["full attention"], path, body | fields | {"stream": stream})
-        assert status == 400, answer
-        assert named in answer
+async def test_what_vllm_would_not_survive_or_not_explain_gets_400(started, fields, cause, stream, path, body):
+    status, answer = await ask(started.engines["full attention"], path, body | fields | {"stream": stream})
+    assert status == 400, answer
+    assert cause in answer
 
 
 async def test_a_grammar_that_cannot_end_gets_400(started):
@@ -125,7 +134,8 @@ async def test_no_field_of_vllms_schemas_gets_500_for_an_odd_value(started):
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
     from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
-    engine, failures = started.engines["full attention"], []
+    engine = started.engines["full attention"]
+    failures = []
     for path, schema, body in (
         ("/v1/completions", CompletionRequest, COMPLETION),
         ("/v1/completions", CompletionRequest, COMPLETION | {"use_beam_search": True, "n": 2}),

@@ -1,4 +1,4 @@
-"""vLLM with its platform faked as CUDA. That needs a process of its own, since vLLM settles its platform once.
+"""vLLM with its platform faked as CUDA. That needs a process of its own, since vLLM chooses its platform once.
 
 Configs, checks and the Python of the worker and the model runner are vLLM's own. No kernel runs, and no memory is
 measured.
@@ -12,9 +12,10 @@ GPUS_A_NODE = 8
 
 
 def fake_cuda():
+    """Makes vLLM in this process believe that it is on a node of H100s. Call it before vLLM is imported."""
     os.environ.update(VLLM_LOGGING_LEVEL="ERROR", VLLM_USE_FLASHINFER_SAMPLER="0")  # FlashInfer is not installed.
-    for compiled in ("_C_stable_libtorch", "vllm_flash_attn", "vllm_flash_attn.flash_attn_interface"):
-        sys.modules[f"vllm.{compiled}"] = MagicMock()
+    for compiled_module in ("_C_stable_libtorch", "vllm_flash_attn", "vllm_flash_attn.flash_attn_interface"):
+        sys.modules[f"vllm.{compiled_module}"] = MagicMock()
 
     import torch
     import vllm.platforms
@@ -29,8 +30,8 @@ def fake_cuda():
         is_pin_memory_available = classmethod(lambda cls: False)
 
     vllm.platforms._current_platform = H100()
-    for question in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
-        setattr(torch.ops._C, f"cutlass_{question}", lambda capability: True)
+    for capability_check in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
+        setattr(torch.ops._C, f"cutlass_{capability_check}", lambda capability: True)
     torch.cuda.Stream = torch.cuda.Event = torch.cuda.current_stream = MagicMock()
     torch.accelerator.device_count = H100.device_count
 

@@ -1,9 +1,12 @@
-"""What the tests ask of vLLM's CUDA code. These run in the process whose platform is faked."""
+"""What the tests ask of vLLM's CUDA code. These run in the process whose platform is faked.
+
+They import vLLM only when called, which is after the platform has been faked.
+"""
 
 import copy
 import os
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+from typing import NamedTuple
 from unittest.mock import MagicMock, patch
 
 
@@ -11,8 +14,15 @@ class DeviceChosenError(Exception):
     """The worker has passed its checks, and would now talk to the driver."""
 
 
+class Verdict(NamedTuple):
+    """What becomes of one set of sampling options."""
+
+    refused_by_us: bool
+    fatal_to_vllm: bool
+
+
 @contextmanager
-def configured(spec):
+def _engine_config(spec):
     from nemoserve.engine.vllm_internals.command_line import parse_options
     from nemoserve.engine.vllm_internals.engine_config import engine_config
 
@@ -21,10 +31,10 @@ def configured(spec):
 
 
 def start(spec, gpus_a_node):
-    """Build the config, take each worker as far as its GPU, and call our hooks on a model runner of each stage."""
+    """Builds the config, takes each worker as far as its GPU, and calls our hooks on a model runner of each stage."""
     from vllm.v1.kv_cache_interface import KVCacheConfig
 
-    with configured(spec) as (config, executor):
+    with _engine_config(spec) as (config, executor):
         parallel = config.parallel_config
         return {
             "executor": executor.__name__,
@@ -38,11 +48,12 @@ def start(spec, gpus_a_node):
             "zeroes_kv_blocks": KVCacheConfig(1, [], []).needs_kv_cache_zeroing,
             "lora": config.lora_config is not None,
             "devices": [_device_of(config, rank, gpus_a_node) for rank in range(parallel.world_size)],
-            "stages": [_hooks_on(config, stage) for stage in range(parallel.pipeline_parallel_size)],
+            "stages": [_call_our_hooks(config, stage) for stage in range(parallel.pipeline_parallel_size)],
         }
 
 
 def _worker(config, rank, local_rank):
+    """vLLM's own worker, with our extension mixed in."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     arguments = {"vllm_config": config, "rank": rank, "local_rank": local_rank, "distributed_init_method": "unused"}
@@ -52,8 +63,10 @@ def _worker(config, rank, local_rank):
 
 
 def _device_of(config, rank, gpus_a_node):
+    """The GPU that the worker of this rank would choose."""
     config = copy.copy(config)
-    config.parallel_config = parallel = copy.copy(config.parallel_config)
+    config.parallel_config = copy.copy(config.parallel_config)
+    parallel = config.parallel_config
     if parallel.use_ray:  # As vLLM's Ray executor tells each worker.
         parallel.assigned_physical_gpu_ids = list(range(min(gpus_a_node, parallel.world_size)))
     worker = _worker(config, rank, rank % gpus_a_node)
@@ -70,21 +83,20 @@ def _device_of(config, rank, gpus_a_node):
 
 @contextmanager
 def _model_runner(config, stage):
-    """vLLM's own, as `load_model` leaves it on this stage. Its tensors are in RAM, and its model is a stand-in."""
+    """vLLM's CUDA model runner, as `load_model` leaves it on this stage, with its tensors in RAM and a mock model."""
     import torch
     from vllm.config import set_current_vllm_config
     from vllm.v1.worker.gpu import model_runner
 
     stages = config.parallel_config.pipeline_parallel_size
     group = MagicMock(is_first_rank=stage == 0, is_last_rank=stage == stages - 1, world_size=stages)
+    memory_profiler = MagicMock()
+    memory_profiler.__enter__.return_value.consumed_memory = 0
+    model_state = MagicMock(num_new_sampled_tokens_per_step=1, custom_sampler=lambda sampler: None)
     stand_ins = {
         "vllm.distributed.parallel_state._PP": group,
-        f"{model_runner.__name__}.DeviceMemoryProfiler": lambda: MagicMock(
-            **{"__enter__.return_value.consumed_memory": 0}
-        ),
-        f"{model_runner.__name__}.init_model_state": lambda *_: MagicMock(
-            num_new_sampled_tokens_per_step=1, custom_sampler=lambda sampler: None
-        ),
+        f"{model_runner.__name__}.DeviceMemoryProfiler": lambda: memory_profiler,
+        f"{model_runner.__name__}.init_model_state": lambda *_: model_state,
         f"{model_runner.__name__}.PoolingRunner": MagicMock(),
         f"{model_runner.__name__}.GPUModelRunner.load_lora_model": lambda runner, model, *_: model,
         "vllm.platforms._current_platform.device_type": "cpu",
@@ -97,24 +109,30 @@ def _model_runner(config, stage):
         yield runner
 
 
-def _hooks_on(config, stage):
+def _call_our_hooks(config, stage):
+    """Calls each method of our worker extension on this stage's first worker, and reports the effects."""
     import torch
 
     worker = _worker(config, stage * config.parallel_config.tensor_parallel_size, 0)
     with _model_runner(config, stage) as runner:
-        worker.model_runner, worker.device = runner, torch.device("cuda:0")
+        worker.model_runner = runner
+        worker.device = torch.device("cuda:0")
         _, pid = worker.nemoserve_prepare()
         worker.nemoserve_score_prompts_as_logits()
         return {
             "reports_its_process": pid == os.getpid(),
-            "prompt_scores": runner.prompt_logprobs_worker and runner.prompt_logprobs_worker.logprobs_mode,
-            "answer_scores": runner.sampler and runner.sampler.logprobs_mode,
-            "absent_adapter": worker.nemoserve_add_adapter("absent", 1, "/absent"),
+            "prompt_scores": _logprobs_mode(runner.prompt_logprobs_worker),
+            "answer_scores": _logprobs_mode(runner.sampler),
+            "absent_adapter_failure": worker.nemoserve_add_adapter("absent", 1, "/absent"),
         }
 
 
+def _logprobs_mode(scorer):
+    return None if scorer is None else scorer.logprobs_mode
+
+
 def verdicts(spec, requests):
-    """For each set of sampling options: whether we refuse it, and whether it would have ended the engine."""
+    """Returns a `Verdict` for each set of sampling options."""
     from vllm import SamplingParams
     from vllm.exceptions import VLLMValidationError
     from vllm.renderers import renderer_from_config
@@ -122,25 +140,21 @@ def verdicts(spec, requests):
 
     from nemoserve.engine.vllm_internals.sampler_limits import require_within_sampler_limits
 
-    def raises(kind, function, *arguments):
-        try:
-            function(*arguments)
-        except kind:
-            return True
-        return False
-
-    with configured(spec) as (config, _), _model_runner(config, 0) as runner:
+    with _engine_config(spec) as (config, _), _model_runner(config, 0) as runner:
         processor = InputProcessor(config, renderer_from_config(config))
-        found = []
+        results = []
         for options in requests:
             prompt = {"type": "token", "prompt_token_ids": [1, 2]}
             accepted = processor.process_inputs("id", prompt, SamplingParams(**options), ("generate",))
-            found.append(
-                SimpleNamespace(
-                    refused=raises(
-                        VLLMValidationError, require_within_sampler_limits, SamplingParams(**options), processor
-                    ),
-                    fatal=raises(Exception, runner.sampler.add_request, 0, accepted.sampling_params),
-                )
-            )
-        return found
+            refused = _raises(VLLMValidationError, require_within_sampler_limits, SamplingParams(**options), processor)
+            fatal = _raises(Exception, runner.sampler.add_request, 0, accepted.sampling_params)
+            results.append(Verdict(refused_by_us=refused, fatal_to_vllm=fatal))
+        return results
+
+
+def _raises(error_type, function, *arguments):
+    try:
+        function(*arguments)
+    except error_type:
+        return True
+    return False

@@ -35,6 +35,7 @@ LLAMA_8B_SIZES = {
 
 @pytest.fixture(scope="module")
 def on_cuda():
+    """A function that runs a probe in the process whose platform is faked, and returns its result."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=fake_cuda) as process:
         yield lambda probe, *arguments: process.submit(probe, *arguments).result()
 
@@ -49,7 +50,7 @@ def large_llama(tmp_path_factory):
 
 
 def spec_of(args, folder=None):
-    """As a replica and a batch's worker get it."""
+    """The engine spec, as a replica or a batch's worker on CUDA would get it."""
     folder = folder or prepare_folder(args).folder
     shape = ModelShape.from_folder(folder)
     shape.check(args, "cuda")
@@ -65,7 +66,7 @@ def assert_starts(started, args, gpus_a_node=GPUS_A_NODE):
     assert len(started["stages"]) == args.pipeline_parallel_size
     for stage in started["stages"]:
         assert stage["reports_its_process"]
-        assert "Error" in stage["absent_adapter"]
+        assert "Error" in stage["absent_adapter_failure"]
 
 
 @pytest.mark.parametrize(
@@ -100,8 +101,8 @@ def test_pooling_models_start(on_cuda, reference):
     assert started["runner_type"] == "pooling"
 
 
-def shipped_models():
-    """Every model of a shipped config that would run on CUDA."""
+def shipped_configs():
+    """The text of each serve config that the project ships, by where it is."""
     configs = {}
     for path in (ROOT / "serve_config.yaml", *ROOT.glob("examples/*/serve_config.yaml")):
         configs[str(path.relative_to(ROOT))] = path.read_text()
@@ -110,7 +111,12 @@ def shipped_models():
         job_variables = yaml.safe_load(spec.get("runtimeEnvYAML", "env_vars: {}"))["env_vars"]
         if config := spec.get("serveConfigV2") or job_variables.get("NEMOSERVE_BATCH_CONFIG"):
             configs[path.parent.name] = config
-    for source, config in sorted(configs.items()):
+    return configs
+
+
+def shipped_models():
+    """Every model of a shipped config that would run on CUDA."""
+    for source, config in sorted(shipped_configs().items()):
         for name, args in models_of(yaml.safe_load(config), served=False).items():
             if args.device in ("auto", "cuda"):
                 yield pytest.param(args, id=f"{source}: {name}")
@@ -125,18 +131,19 @@ def test_each_shipped_example_starts(on_cuda, large_llama, args, monkeypatch):
 
 
 class WouldStartError(Exception):
-    pass
+    """Carries the engine spec out of the call that would have started the engine."""
 
 
 def test_the_exporter_scores_prompts_as_logits_on_the_last_stage_alone(on_cuda, tmp_path, monkeypatch):
-    def instead_of_starting(spec, name, environment):
+    async def instead_of_starting(spec, name, environment):
         raise WouldStartError(spec)
 
-    monkeypatch.setattr(model, "start_in_turn", instead_of_starting)
+    monkeypatch.setattr(model, "start_vllm_in_users_program", instead_of_starting)
     layout = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
     with pytest.raises(WouldStartError) as caught:
         vLLMExporter().export(ZARR.path, tmp_path, "llama", device="cuda", lora_checkpoints=[LORA.path], **layout)
-    started = on_cuda(probes.start, *caught.value.args, GPUS_A_NODE)
+    (spec,) = caught.value.args
+    started = on_cuda(probes.start, spec, GPUS_A_NODE)
     assert started["executor"] == "MultiprocExecutor"
     assert [stage["prompt_scores"] for stage in started["stages"]] == [None, "raw_logits"]
     assert [stage["answer_scores"] for stage in started["stages"]] == [None, "raw_logprobs"]
@@ -163,7 +170,7 @@ def test_we_refuse_exactly_what_would_end_a_cuda_engine(on_cuda):
         {"bad_words": ["7" * 1025]},
         {"bad_words": ["7" * 513, "8" * 512]},
     ]
-    found = on_cuda(probes.verdicts, spec_of(ModelArgs(checkpoint=SMOLLM)), harmless + fatal)
+    verdicts = on_cuda(probes.verdicts, spec_of(ModelArgs(checkpoint=SMOLLM)), harmless + fatal)
     expected = [False] * len(harmless) + [True] * len(fatal)
-    assert [verdict.fatal for verdict in found] == expected
-    assert [verdict.refused for verdict in found] == expected
+    assert [verdict.fatal_to_vllm for verdict in verdicts] == expected
+    assert [verdict.refused_by_us for verdict in verdicts] == expected
