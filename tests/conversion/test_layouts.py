@@ -1,6 +1,7 @@
 """Other sizes and parallel layouts: a transformers model is saved as Megatron would, and must come back the same."""
 
 import shutil
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -12,108 +13,130 @@ from nemoserve import convert
 from nemoserve.errors import CheckpointError, UnsupportedError
 from tests.support.references import CHECKPOINTS, edit_config, logits
 
-VOCABULARY, LAYERS = 512, 4
+VOCABULARY = 512
+PADDING_ROWS = 128
+LAYERS = 4
 INPUT_IDS = torch.arange(3, 403, 10)[None]
 SIZES = {"hidden_size": 48, "num_attention_heads": 12, "num_key_value_heads": 4, "intermediate_size": 40}
-# For each: the transformers model, and what NeMo 1 would record of it beyond the sizes.
+
+
+class Model(NamedTuple):
+    """A transformers model, and what NeMo 1 would record of it beyond the sizes."""
+
+    model_type: str
+    hf_config: dict
+    recorded: dict
+
+
 MODELS = {
-    "llama": ("llama", {}, {}),
-    "pruned llama": ("llama", {"head_dim": 16}, {"kv_channels": 16}),
-    "heads that do not divide": (
-        "mistral",
-        {"hidden_size": 40, "head_dim": 8, "sliding_window": None},
-        {"kv_channels": 8},
+    "llama": Model("llama", hf_config={}, recorded={}),
+    "pruned llama": Model("llama", hf_config={"head_dim": 16}, recorded={"kv_channels": 16}),
+    "heads that do not divide": Model(
+        "mistral", hf_config={"hidden_size": 40, "head_dim": 8, "sliding_window": None}, recorded={"kv_channels": 8}
     ),
-    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}, {"bias": True}),
-    "linear rope": (
+    "llama with biases": Model("llama", hf_config={"attention_bias": True, "mlp_bias": True}, recorded={"bias": True}),
+    "linear rope": Model(
         "llama",
-        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}},
-        {"seq_len_interpolation_factor": 4},
+        hf_config={"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}},
+        recorded={"seq_len_interpolation_factor": 4},
     ),
-    "mixtral": (
+    "mixtral": Model(
         "mixtral",
-        {"num_local_experts": 5, "num_experts_per_tok": 3},
-        {"num_moe_experts": 5, "moe_router_topk": 3, "rotary_base": 1e6},
+        hf_config={"num_local_experts": 5, "num_experts_per_tok": 3},
+        recorded={"num_moe_experts": 5, "moe_router_topk": 3, "rotary_base": 1e6},
     ),
-    "qwen2": ("qwen2", {}, {"qkv_bias": True}),
-    "qwen3": ("qwen3", {"head_dim": 8}, {"qk_layernorm": True, "kv_channels": 8}),
-    "exact-gelu gemma": (
+    "qwen2": Model("qwen2", hf_config={}, recorded={"qkv_bias": True}),
+    "qwen3": Model("qwen3", hf_config={"head_dim": 8}, recorded={"qk_layernorm": True, "kv_channels": 8}),
+    "exact-gelu gemma": Model(
         "gemma",
-        {"head_dim": 8, "hidden_act": "gelu_python"},
-        {
+        hf_config={"head_dim": 8, "hidden_act": "gelu_python"},
+        recorded={
             "kv_channels": 8,
             "activation": "geglu",
             "apply_embedding_scaling": True,
             "layernorm_zero_centered_gamma": True,
         },
     ),
-    "tied starcoder2": (
+    "tied starcoder2": Model(
         "starcoder2",
-        {"sliding_window": 7},
-        {"normalization": "layernorm", "activation": "gelu", "openai_gelu": True, "bias": True, "window_size": [6, 0]},
+        hf_config={"sliding_window": 7},
+        recorded={
+            "normalization": "layernorm",
+            "activation": "gelu",
+            "openai_gelu": True,
+            "bias": True,
+            "window_size": [6, 0],
+        },
     ),
-    "nemotron": (
+    "nemotron": Model(
         "nemotron",
-        {},
-        {"normalization": "layernorm1p", "activation": "squared-relu", "rotary_percentage": 0.5},
+        hf_config={},
+        recorded={"normalization": "layernorm1p", "activation": "squared-relu", "rotary_percentage": 0.5},
     ),
 }
+# Each of Megatron's tensors in a layer, and the transformers tensors that it joins. `{}` is "weight" or "bias".
+# A row counts for the models that have those tensors, and a later row wins over an earlier one.
+LAYER_TENSORS = [
+    ("self_attention.linear_qkv.layer_norm_{}", ["input_layernorm.{}"]),
+    ("self_attention.linear_qkv.{}", ["self_attn.q_proj.{}", "self_attn.k_proj.{}", "self_attn.v_proj.{}"]),
+    ("self_attention.q_layernorm.{}", ["self_attn.q_norm.{}"]),
+    ("self_attention.k_layernorm.{}", ["self_attn.k_norm.{}"]),
+    ("self_attention.linear_proj.{}", ["self_attn.o_proj.{}"]),
+    ("mlp.linear_fc1.layer_norm_{}", ["post_attention_layernorm.{}"]),
+    ("mlp.linear_fc1.{}", ["mlp.up_proj.{}"]),
+    ("mlp.linear_fc1.{}", ["mlp.gate_proj.{}", "mlp.up_proj.{}"]),
+    ("mlp.linear_fc1.{}", ["mlp.c_fc.{}"]),
+    ("mlp.linear_fc2.{}", ["mlp.down_proj.{}"]),
+    ("mlp.linear_fc2.{}", ["mlp.c_proj.{}"]),
+    ("mlp.router.{}", ["mlp.gate.{}"]),
+    ("mlp.experts.experts.linear_fc1.weight", ["mlp.experts.gate_up_proj"]),
+    ("mlp.experts.experts.linear_fc2.weight", ["mlp.experts.down_proj"]),
+]
 
 
 def megatron_tensors(model):
-    """Written the way Megatron computes: by viewing the fused rows as groups."""
-    weights, config = model.state_dict(), model.config
+    """Return a transformers model's tensors as Megatron stores them, with all layers stacked under one key."""
+    weights = model.state_dict()
+    config = model.config
 
-    def fused_qkv(layer, part):
-        q, k, v = (weights[f"{layer}.self_attn.{name}_proj.{part}"] for name in "qkv")
-        return torch.cat([each.unflatten(0, (config.num_key_value_heads, -1)) for each in (q, k, v)], 1).flatten(0, 1)
+    def joined(layer, names):
+        parts = [weights[f"model.layers.{layer}.{name}"] for name in names]
+        if "q_proj" not in names[0]:
+            return torch.cat(parts)
+        # This is the way Megatron computes: by viewing the fused rows as KV groups.
+        by_group = [part.unflatten(0, (config.num_key_value_heads, -1)) for part in parts]
+        return torch.cat(by_group, dim=1).flatten(0, 1)
 
-    def joined(*names):
-        return lambda layer, part: torch.cat([weights[f"{layer}.{name}.{part}"] for name in names])
-
-    def experts(name):
-        return lambda layer, part: weights[f"{layer}.mlp.experts.{name}" if part == "weight" else "no bias"]
-
-    sources = [
-        ("self_attention.linear_qkv.layer_norm_", joined("input_layernorm")),
-        ("self_attention.linear_qkv.", fused_qkv),
-        ("self_attention.q_layernorm.", joined("self_attn.q_norm")),
-        ("self_attention.k_layernorm.", joined("self_attn.k_norm")),
-        ("self_attention.linear_proj.", joined("self_attn.o_proj")),
-        ("mlp.linear_fc1.layer_norm_", joined("post_attention_layernorm")),
-        ("mlp.linear_fc1.", joined("mlp.up_proj")),
-        ("mlp.linear_fc1.", joined("mlp.gate_proj", "mlp.up_proj")),
-        ("mlp.linear_fc1.", joined("mlp.c_fc")),
-        ("mlp.linear_fc2.", joined("mlp.down_proj")),
-        ("mlp.linear_fc2.", joined("mlp.c_proj")),
-        ("mlp.router.", joined("mlp.gate")),
-        ("mlp.experts.experts.linear_fc1.", experts("gate_up_proj")),
-        ("mlp.experts.experts.linear_fc2.", experts("down_proj")),
-    ]
     tensors = {}
-    for part in ("weight", "bias"):
-        for name, source in sources:
-            try:
-                stacked = torch.stack([source(f"model.layers.{n}", part) for n in range(LAYERS)])
-            except KeyError:
-                continue
-            tensors[f"model.decoder.layers.{name}{part}"] = stacked
-        if f"model.norm.{part}" in weights:
-            tensors[f"model.decoder.final_layernorm.{part}"] = weights[f"model.norm.{part}"]
-    padding = torch.randn(128, config.hidden_size)
+    for parameter in ("weight", "bias"):
+        for megatron_name, hf_patterns in LAYER_TENSORS:
+            names = [pattern.format(parameter) for pattern in hf_patterns]
+            if all(f"model.layers.0.{name}" in weights for name in names):
+                stacked = torch.stack([joined(layer, names) for layer in range(LAYERS)])
+                tensors[f"model.decoder.layers.{megatron_name.format(parameter)}"] = stacked
+        if f"model.norm.{parameter}" in weights:
+            tensors[f"model.decoder.final_layernorm.{parameter}"] = weights[f"model.norm.{parameter}"]
+    padding = torch.randn(PADDING_ROWS, config.hidden_size)
     tensors["model.embedding.word_embeddings.weight"] = torch.cat([weights["model.embed_tokens.weight"], padding])
     if not config.tie_word_embeddings:
         tensors["model.output_layer.weight"] = torch.cat([weights["lm_head.weight"], padding])
     return tensors
 
 
-def save_as_nemo(kind, folder, write, alter=lambda tensors: None, **layout):
-    model_type, options, recorded = MODELS[kind]
+def random_model(kind):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, vocab_size=VOCABULARY, num_hidden_layers=LAYERS, **SIZES | options)
+    options = SIZES | MODELS[kind].hf_config
+    config = AutoConfig.for_model(MODELS[kind].model_type, vocab_size=VOCABULARY, num_hidden_layers=LAYERS, **options)
     model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter.normal_(0, 0.3)
+    return model
+
+
+def save_as_nemo(kind, folder, write, alter=lambda tensors: None, **layout):
+    """Save a random model as a NeMo 1 checkpoint, after `alter` has changed its tensors, and return its logits."""
+    model = random_model(kind)
+    config = model.config
     settings = {
         "mcore_gpt": True,
         "num_layers": LAYERS,
@@ -130,7 +153,7 @@ def save_as_nemo(kind, folder, write, alter=lambda tensors: None, **layout):
         "bias_activation_fusion": False,
         "share_embeddings_and_output_weights": config.tie_word_embeddings,
         "tokenizer": {"library": "sentencepiece", "model": "nemo:tokenizer.model"},
-    } | recorded
+    } | MODELS[kind].recorded
     tensors = megatron_tensors(model)
     alter(tensors)
     weights = folder if write is write_per_rank else folder / "model_weights"
@@ -169,7 +192,13 @@ def test_gate_and_up_stored_apart_are_joined(tmp_path):
 def test_a_tensor_saved_as_a_strided_view_is_read_by_its_strides(tmp_path):
     expected = save_as_nemo("llama", tmp_path / "source", write_per_rank)
     path = tmp_path / "source/model_weights.ckpt"
-    state = {key: torch.cat([each, each]).t().contiguous().t()[len(each) :] for key, each in torch.load(path).items()}
+
+    def as_strided_view(tensor):
+        """The same values, in column-major order and at an offset into a larger storage."""
+        doubled = torch.cat([tensor, tensor])
+        return doubled.t().contiguous().t()[len(tensor) :]
+
+    state = {key: as_strided_view(tensor) for key, tensor in torch.load(path).items()}
     torch.save({"state_dict": state, "global_step": 7}, path)
     assert torch.equal(logits(convert(tmp_path / "source", tmp_path / "out"), INPUT_IDS), expected)
 
@@ -182,8 +211,9 @@ def test_an_output_layer_that_differs_from_its_tied_embedding_is_refused(tmp_pat
 
 
 def test_a_cast_that_overflows_is_refused(tmp_path):
-    save_as_nemo(
-        "llama", tmp_path / "source", write_zarr, lambda tensors: tensors["model.output_layer.weight"][3].fill_(1e6)
-    )
+    def enlarge_one_row(tensors):
+        tensors["model.output_layer.weight"][3].fill_(1e6)
+
+    save_as_nemo("llama", tmp_path / "source", write_zarr, enlarge_one_row)
     with pytest.raises(UnsupportedError, match="too large for float16"):
         convert(tmp_path / "source", tmp_path / "out", dtype="fp16")

@@ -1,8 +1,10 @@
 """Conversions against what NVIDIA's own code computed."""
 
+import functools
 import json
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
@@ -12,27 +14,66 @@ from nemoserve.families import registry
 from tests.support.references import ATLAS, CHECKPOINTS, TRAINED, ZARR, Reference, contents
 
 ALL = [Reference(folder.name) for folder in sorted(CHECKPOINTS.iterdir()) if folder.is_dir()]
-GENERATIVE = [each for each in ALL if not {"task", "base", "note"} & each.expected.keys()]
+# A retrieval model records its `task`, an adapter its `base`, and a model that must be refused a `note`.
+GENERATIVE = [reference for reference in ALL if reference.expected.keys().isdisjoint({"task", "base", "note"})]
 TRAINED_WITHOUT_BOS = ("atlas", "nemo2-nemotron")
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def read_weights(folder):
+    (shard,) = folder.glob("*.safetensors")
+    return load_file(shard)
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """Gives a reference's converted folder, which the tests share and therefore do not change."""
+
+    @functools.cache
+    def folder_of(reference):
+        return convert(reference.path, tmp_path_factory.mktemp(reference.name), tokenizer=reference.tokenizer)
+
+    return folder_of
+
+
+every_generative_reference = pytest.mark.parametrize("reference", GENERATIVE, ids=lambda reference: reference.name)
 
 
 def test_no_reference_is_passed_over():
     assert len(GENERATIVE) == 20
-    assert {each.expected["family"] for each in GENERATIVE} == registry.FAMILIES.keys()
 
 
-@pytest.mark.parametrize("reference", GENERATIVE, ids=lambda reference: reference.name)
-def test_reference_gives_its_logits_and_ids(reference, tmp_path):
-    out = convert(reference.path, tmp_path / "out", tokenizer=reference.tokenizer)
-    expected = reference.expected
-    assert reference.logit_error(out) < 1e-3
-    assert json.loads((out / "config.json").read_text())["model_type"] == expected["family"]
-    assert json.loads((out / "generation_config.json").read_text())["eos_token_id"] == expected["eos_token_id"]
-    tokenizer = AutoTokenizer.from_pretrained(out)
-    assert len(tokenizer) == expected["tokenizer_vocab_size"]
-    for prompt in expected["prompts"]:
-        ids = prompt["input_ids"][reference.name in TRAINED_WITHOUT_BOS :]
-        assert tokenizer(prompt["prompt"]).input_ids == ids
+def test_every_family_has_a_reference():
+    assert {reference.expected["family"] for reference in GENERATIVE} == registry.FAMILIES.keys()
+
+
+@every_generative_reference
+def test_a_reference_gives_its_logits(reference, converted):
+    assert reference.logit_error(converted(reference)) < 1e-3
+
+
+@every_generative_reference
+def test_a_reference_is_converted_to_its_family(reference, converted):
+    config = read_json(converted(reference) / "config.json")
+    assert config["model_type"] == reference.expected["family"]
+
+
+@every_generative_reference
+def test_a_reference_stops_at_its_eos(reference, converted):
+    generation_config = read_json(converted(reference) / "generation_config.json")
+    assert generation_config["eos_token_id"] == reference.expected["eos_token_id"]
+
+
+@every_generative_reference
+def test_a_references_tokenizer_gives_its_ids(reference, converted):
+    tokenizer = AutoTokenizer.from_pretrained(converted(reference))
+    assert len(tokenizer) == reference.expected["tokenizer_vocab_size"]
+    for prompt in reference.expected["prompts"]:
+        expected_ids = prompt["input_ids"][1:] if reference.name in TRAINED_WITHOUT_BOS else prompt["input_ids"]
+        assert tokenizer(prompt["prompt"]).input_ids == expected_ids
 
 
 @pytest.mark.parametrize("reference", [ZARR, TRAINED], ids=lambda reference: reference.name)
@@ -51,22 +92,23 @@ def test_the_logit_check_notices_dropped_rope_scaling(tmp_path):
     assert TRAINED.logit_error(out) > 0.1
 
 
-def test_atlas_gets_the_chat_format_it_was_trained_on(tmp_path):
-    out = convert(ATLAS.path, tmp_path / "out")
-    tokenizer = AutoTokenizer.from_pretrained(out)
+def test_atlas_gets_the_chat_format_it_was_trained_on(converted):
+    tokenizer = AutoTokenizer.from_pretrained(converted(ATLAS))
     for chat in ATLAS.expected["chats"]:
-        assert (
-            tokenizer.apply_chat_template(chat["messages"], add_generation_prompt=True)["input_ids"]
-            == chat["input_ids"]
-        )
-    assert json.loads((out / "generation_config.json").read_text())["stop_strings"][0] == "\n<extra_id_1>"
+        encoded = tokenizer.apply_chat_template(chat["messages"], add_generation_prompt=True)
+        assert encoded["input_ids"] == chat["input_ids"]
 
 
-def test_a_tokenizers_chat_template_carries_over(tmp_path):
+def test_atlas_stops_where_the_next_turn_starts(converted):
+    generation_config = read_json(converted(ATLAS) / "generation_config.json")
+    assert generation_config["stop_strings"][0] == "\n<extra_id_1>"
+
+
+def test_a_tokenizers_chat_template_carries_over(converted):
     messages = [{"role": "user", "content": "Hi"}]
     original = AutoTokenizer.from_pretrained(TRAINED.path / "context/nemo_tokenizer")
-    converted = AutoTokenizer.from_pretrained(convert(TRAINED.path, tmp_path / "out"))
-    assert converted.apply_chat_template(messages)["input_ids"] == original.apply_chat_template(messages)["input_ids"]
+    ours = AutoTokenizer.from_pretrained(converted(TRAINED))
+    assert ours.apply_chat_template(messages)["input_ids"] == original.apply_chat_template(messages)["input_ids"]
 
 
 def test_the_same_input_gives_the_same_bytes(tmp_path):
@@ -74,20 +116,28 @@ def test_the_same_input_gives_the_same_bytes(tmp_path):
     assert contents(convert(TRAINED.path, tmp_path / "a")) == contents(convert(copy, tmp_path / "b"))
 
 
-def test_the_manifest_accounts_for_every_source_tensor(tmp_path):
-    manifest = json.loads((convert(ZARR.path, tmp_path / "out") / "nemoserve.json").read_text())
-    stored = {path.name for path in (ZARR.unpacked(tmp_path / "source") / "model_weights").iterdir() if path.is_dir()}
-    assert manifest["format_version"] == 1
-    assert manifest["source_tensors"].keys() == stored
-    mapped = [name for fate in manifest["source_tensors"].values() for name in fate.get("mapped", [])]
-    assert sorted(mapped) == sorted(load_file(next((tmp_path / "out").glob("*.safetensors"))))
+def test_the_manifest_has_its_format_version(converted):
+    assert read_json(converted(ZARR) / "nemoserve.json")["format_version"] == 1
 
 
-def test_optimizer_state_is_dropped_with_that_reason(tmp_path):
-    fates = json.loads((convert(TRAINED.path, tmp_path / "out") / "nemoserve.json").read_text())["source_tensors"]
-    reasons = [fate for key, fate in fates.items() if key.startswith("optimizer.")]
-    assert reasons
-    assert all(fate == {"dropped": "optimizer state"} for fate in reasons)
+def test_the_manifest_accounts_for_every_source_tensor(converted, tmp_path):
+    weights_folder = ZARR.unpacked(tmp_path / "source") / "model_weights"
+    stored_keys = {path.name for path in weights_folder.iterdir() if path.is_dir()}
+    assert read_json(converted(ZARR) / "nemoserve.json")["source_tensors"].keys() == stored_keys
+
+
+def test_the_manifest_names_the_source_of_every_output_tensor(converted):
+    source_tensors = read_json(converted(ZARR) / "nemoserve.json")["source_tensors"]
+    mapped = [name for record in source_tensors.values() for name in record.get("mapped", [])]
+    assert sorted(mapped) == sorted(read_weights(converted(ZARR)))
+
+
+def test_optimizer_state_is_dropped_with_that_reason(converted):
+    source_tensors = read_json(converted(TRAINED) / "nemoserve.json")["source_tensors"]
+    optimizer_keys = [key for key in source_tensors if key.startswith("optimizer.")]
+    assert optimizer_keys, "The reference holds no optimizer state."
+    for key in optimizer_keys:
+        assert source_tensors[key] == {"dropped": "optimizer state"}, key
 
 
 def test_several_shards_and_small_slices_give_the_same_model(tmp_path, monkeypatch):
@@ -99,20 +149,17 @@ def test_several_shards_and_small_slices_give_the_same_model(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_a_cast_rounds_as_torch_does(dtype, tmp_path):
-    import torch
-
-    stored, cast = (
-        load_file(next(convert(ZARR.path, tmp_path / str(each), dtype=each).glob("*.safetensors")))
-        for each in (None, dtype)
-    )
-    assert all(torch.equal(cast[name], tensor.to(getattr(torch, dtype))) for name, tensor in stored.items())
-    assert json.loads((tmp_path / dtype / "config.json").read_text())["torch_dtype"] == dtype
+def test_a_cast_rounds_as_torch_does(dtype, converted, tmp_path):
+    out = convert(ZARR.path, tmp_path / "out", dtype=dtype)
+    cast = read_weights(out)
+    for name, stored in read_weights(converted(ZARR)).items():
+        assert torch.equal(cast[name], stored.to(getattr(torch, dtype))), name
+    assert read_json(out / "config.json")["torch_dtype"] == dtype
 
 
 def test_presoftmax_mixtral_converts_once_the_user_opts_in(tmp_path):
     reference = Reference("nemo2-mixtral-presoftmax")
     out = convert(reference.path, tmp_path / "out", overrides={"moe_router_pre_softmax": False})
-    manifest = json.loads((out / "nemoserve.json").read_text())
+    manifest = read_json(out / "nemoserve.json")
     assert manifest["choices"]["moe_router_pre_softmax"] == {"value": False, "origin": "override"}
     assert reference.logit_error(out) > 1e-3  # This one was not an import, which is why it is refused by default.
