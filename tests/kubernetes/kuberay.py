@@ -1,4 +1,4 @@
-"""What KubeRay 1.7.0 and Serve do with a RayService that is applied over a running one, as a small model.
+"""A small simulation of what KubeRay 1.7.0 and Serve do with a RayService that is applied over a running one.
 
 The rules are those of KubeRay's rayservice_controller.go and utils/util.go, and of Serve's REST API.
 """
@@ -13,7 +13,7 @@ from ray.serve.schema import ServeDeploySchema
 SERVE_READS_ONCE = ("proxy_location", "http_options", "grpc_options", "controller_options", "tracing_config")
 
 
-def compared(cluster, first_groups=None):
+def compared_part(cluster, first_groups=None):
     """The part of a cluster's spec that KubeRay looks at to tell whether it has changed."""
     cluster = copy.deepcopy(cluster)
     cluster["workerGroupSpecs"] = cluster["workerGroupSpecs"][:first_groups]
@@ -25,9 +25,10 @@ def compared(cluster, first_groups=None):
     return cluster
 
 
-def versions(config):
-    """Serve builds an application again when this changes."""
-    return {each.name: get_app_code_version(each) for each in ServeDeploySchema.model_validate(config).applications}
+def code_versions(config):
+    """A digest of each application, by name. Serve builds an application again when its digest changes."""
+    applications = ServeDeploySchema.model_validate(config).applications
+    return {application.name: get_app_code_version(application) for application in applications}
 
 
 @dataclass
@@ -39,14 +40,18 @@ class Outcome:
 
 
 def apply(running, applied):
-    old, new = (each["spec"]["rayClusterConfig"] for each in (running, applied))
-    old_config, new_config = (yaml.safe_load(each["spec"]["serveConfigV2"]) for each in (running, applied))
-    before, after = versions(old_config), versions(new_config)
-    staying = before.keys() & after.keys()
+    """What becomes of the RayService `running` when the manifest `applied` replaces it."""
+    old = running["spec"]["rayClusterConfig"]
+    new = applied["spec"]["rayClusterConfig"]
+    old_config = yaml.safe_load(running["spec"]["serveConfigV2"])
+    new_config = yaml.safe_load(applied["spec"]["serveConfigV2"])
+    old_versions = code_versions(old_config)
+    new_versions = code_versions(new_config)
+    staying = old_versions.keys() & new_versions.keys()
 
-    if compared(new) == compared(old):
+    if compared_part(new) == compared_part(old):
         cluster = old  # Not even the fields that were left out of the comparison are copied.
-    elif compared(new, first_groups=len(old["workerGroupSpecs"])) == compared(old):
+    elif compared_part(new, first_groups=len(old["workerGroupSpecs"])) == compared_part(old):
         cluster = new  # Groups were only added at the end, so the running cluster gets the whole spec.
     elif applied["spec"]["upgradeStrategy"]["type"] == "None":
         cluster = old
@@ -55,5 +60,5 @@ def apply(running, applied):
 
     config = {key: value for key, value in new_config.items() if key not in SERVE_READS_ONCE}
     config |= {key: value for key, value in old_config.items() if key in SERVE_READS_ONCE}
-    restarted = {name for name in staying if before[name] != after[name]}
+    restarted = {name for name in staying if old_versions[name] != new_versions[name]}
     return Outcome(cluster, config, second_cluster=False, restarted=restarted)

@@ -1,25 +1,17 @@
 """Each kind of edit goes through `nemoserve manifest` and KubeRay's rules, and must end as the manual's table says."""
 
-import json
-import os
 import re
-import subprocess
-from pathlib import Path
+from typing import NamedTuple
 
 import pytest
-import yaml
 
 from tests.kubernetes import kuberay
-from tests.kubernetes.manifests import cluster_of, config_of, groups_of, manifest, write_config
-from tests.support.ray_cluster import wait_for
-from tests.support.references import ROOT
+from tests.kubernetes.editing import MANUAL, RUNNING, TP8, before_and_after
+from tests.kubernetes.manifests import cluster_of, config_of
 
-PAGE = (ROOT / "docs/kubernetes.md").read_text()
-TP8 = {"tensor_parallel_size": 8}
-RUNNING = {"a": {"autoscaling": {"min_replicas": 2}}, "b": TP8, "c": TP8}
 CONTROLLER = {"controller_options": {"runtime_env": {"env_vars": {"RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "60"}}}}
 
-# A row of the table, and edits of that kind: new `args` by model (None removes it), `ingress`, `top` and `flags`.
+# The first cell of each row of the table, and edits of that kind, in the form that `before_and_after` takes.
 EDITS = {
     "A model's `checkpoint`, `engine`, `adapters` or other `args`": [
         {"a": RUNNING["a"] | {"checkpoint": "/checkpoints/new.nemo"}},
@@ -72,30 +64,38 @@ EDITS = {
 }
 
 
-def table():
-    rows = re.search(r"^\| Edit \|.*\n\|[-|]+\n((?:\|.*\n)+)", PAGE, re.MULTILINE)[1]
-    cells = [[cell.strip() for cell in row.strip("|").split("|")] for row in rows.splitlines()]
-    return {edit: rest for edit, *rest in cells}
+class Row(NamedTuple):
+    """What the manual says of one kind of edit."""
+
+    restarts: str
+    second_cluster: str
+    in_place: str
 
 
-def before_and_after(folder, edit, *flags, deployed=True):
-    running = manifest(write_config(folder, **RUNNING), *flags)
-    (folder / "deployed.yaml").write_text(yaml.safe_dump(running))
-    entries = {name: args for name, args in (RUNNING | edit).items() if args is not None}
-    flags = [*flags, *entries.pop("flags", []), *(["--deployed", folder / "deployed.yaml"] if deployed else [])]
-    return running, manifest(write_config(folder, **entries), *flags)
+def manuals_table():
+    """The rows of the table whose first heading is "Edit", by their first cells."""
+    lines = re.search(r"^\| Edit \|.*\n\|[-|]+\n((?:\|.*\n)+)", MANUAL.read_text(), re.MULTILINE)[1]
+    rows = {}
+    for line in lines.splitlines():
+        kind, *cells = (cell.strip() for cell in line.strip("|").split("|"))
+        rows[kind] = Row(*cells)
+    return rows
+
+
+def without_replicas(cluster):
+    """`replicas` is only where a group starts. From then on it is the autoscaler's."""
+    return cluster | {"workerGroupSpecs": [group | {"replicas": None} for group in cluster["workerGroupSpecs"]]}
 
 
 def has_arrived(outcome, applied):
-    """`replicas` is only where a group starts. From then on it is the autoscaler's."""
-
-    def settings(cluster):
-        return cluster | {"workerGroupSpecs": [group | {"replicas": None} for group in cluster["workerGroupSpecs"]]}
-
-    return outcome.config == config_of(applied) and settings(outcome.cluster) == settings(cluster_of(applied))
+    """Whether the cluster that serves in the end is all that the applied manifest asks for."""
+    if outcome.config != config_of(applied):
+        return False
+    return without_replicas(outcome.cluster) == without_replicas(cluster_of(applied))
 
 
 def who_restarts(outcome, edit):
+    """Who restarts, in the words of the manual's table."""
     if outcome.second_cluster:
         return "everything"
     if not outcome.restarted:
@@ -105,102 +105,27 @@ def who_restarts(outcome, edit):
     return "that model" if outcome.restarted == edit.keys() else f"others too: {outcome.restarted}"
 
 
+for_each_edit = pytest.mark.parametrize(
+    ("kind", "edit"), [(kind, edit) for kind, edits in EDITS.items() for edit in edits], ids=str
+)
+
+
 def test_the_table_has_a_row_for_each_kind_of_edit():
-    assert list(table()) == list(EDITS)
+    assert list(manuals_table()) == list(EDITS)
 
 
-@pytest.mark.parametrize(("row", "edit"), [(row, edit) for row, edits in EDITS.items() for edit in edits], ids=str)
-def test_an_edit_does_what_the_table_says(tmp_path, row, edit):
-    restarts, second_cluster, arrives_in_place = table()[row]
+@for_each_edit
+def test_an_edit_arrives_and_restarts_what_the_table_says(tmp_path, kind, edit):
+    row = manuals_table()[kind]
     running, applied = before_and_after(tmp_path, edit)
     outcome = kuberay.apply(running, applied)
     assert has_arrived(outcome, applied)
-    assert who_restarts(outcome, edit) == restarts
-    assert ("yes" if outcome.second_cluster else "no") == second_cluster
+    assert who_restarts(outcome, edit) == row.restarts
+    assert ("yes" if outcome.second_cluster else "no") == row.second_cluster
 
+
+@for_each_edit
+def test_with_in_place_an_edit_arrives_only_where_the_table_says(tmp_path, kind, edit):
     running, applied = before_and_after(tmp_path, edit, "--in-place")
-    in_place = has_arrived(kuberay.apply(running, applied), applied)
-    assert ("arrives" if in_place else "needs the patch") == arrives_in_place
-
-
-@pytest.mark.parametrize(
-    ("edit", "second_cluster"),
-    [({"d": {"device": "cpu"}}, False), ({"d": {"tensor_parallel_size": 2}}, False), ({"a": None}, True)],
-    ids=str,
-)
-def test_without_deployed_the_groups_follow_the_configs_order(tmp_path, edit, second_cluster):
-    running, applied = before_and_after(tmp_path, edit, deployed=False)
-    assert kuberay.apply(running, applied).second_cluster == second_cluster
-
-
-def test_a_group_that_lost_its_models_keeps_its_place_and_no_pod(tmp_path):
-    _, without_a = before_and_after(tmp_path, {"a": None})
-    (tmp_path / "deployed.yaml").write_text(yaml.safe_dump(without_a))
-    later = manifest(write_config(tmp_path, b=TP8, d={"device": "cpu"}), "--deployed", tmp_path / "deployed.yaml")
-    pods = [(name, group["replicas"], group["minReplicas"]) for name, group in groups_of(later).items()]
-    assert pods == [("cuda-1", 0, 0), ("cuda-8", 1, 0), ("cpu-1-for-1", 1, 0)]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_deployed_is_read_as_windows_saves_it(tmp_path, encoding):
-    running = manifest(write_config(tmp_path, **RUNNING))
-    (tmp_path / "deployed.yaml").write_text(yaml.safe_dump(running), encoding=encoding, newline="\r\n")
-    later = manifest(write_config(tmp_path, b=TP8), "--deployed", tmp_path / "deployed.yaml")
-    assert list(groups_of(later)) == ["cuda-1", "cuda-8"]
-
-
-def test_deployed_may_be_a_manifest_that_records_no_groups(tmp_path):
-    config = write_config(tmp_path, **RUNNING)
-    (tmp_path / "deployed.yaml").write_text(yaml.safe_dump(manifest(config) | {"metadata": {"name": "nemoserve"}}))
-    assert manifest(config, "--deployed", tmp_path / "deployed.yaml") == manifest(config)
-
-
-def ray_cluster_definition():
-    """A RayCluster's spec has the schema of a RayService's `rayClusterConfig`, so it is cut from that CRD."""
-    (source,) = Path(os.environ["KUBERAY_CRDS"]).glob("*rayservices*")
-    service = yaml.load(source.read_text(), yaml.CSafeLoader)
-    (version,) = (each for each in service["spec"]["versions"] if each["name"] == "v1")
-    spec = version["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["rayClusterConfig"]
-    schema = {"openAPIV3Schema": {"type": "object", "properties": {"spec": spec}}}
-    return {
-        "apiVersion": service["apiVersion"],
-        "kind": service["kind"],
-        "metadata": {"name": "rayclusters.ray.io"},
-        "spec": {
-            "group": "ray.io",
-            "scope": "Namespaced",
-            "names": {"kind": "RayCluster", "plural": "rayclusters", "singular": "raycluster"},
-            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
-        },
-    }
-
-
-def test_the_manuals_commands_bring_a_new_image_to_a_running_cluster(kubectl, kubectl_path, tmp_path):
-    def succeed(*words, given=None):
-        result = kubectl(*words, given=given and json.dumps(given))
-        assert result.returncode == 0, result.stderr
-        return result.stdout
-
-    if kubectl("get", "crd", "rayclusters.ray.io").returncode:
-        succeed("create", "-f-", given=ray_cluster_definition())
-        wait_for(lambda: kubectl("get", "rayclusters").returncode == 0, timeout=120)
-    running = manifest(write_config(tmp_path, **RUNNING), "--in-place", "--service-account", "old")
-    succeed("apply", "-f-", given=running)
-    # No operator runs here, so the test does its part: it makes the cluster, and names it in the status.
-    cluster = {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": {"name": "nemoserve-x"}}
-    succeed("create", "-f-", given=cluster | {"spec": cluster_of(running)})
-    status = {"status": {"activeServiceStatus": {"rayClusterName": "nemoserve-x"}}}
-    succeed("patch", "rayservice/nemoserve", "--subresource=status", "--type=merge", "-p", json.dumps(status))
-    try:
-        write_config(tmp_path, b=TP8).rename(tmp_path / "serve_config.yaml")
-        blocks = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
-        (update,) = (block for block in blocks if "--deployed" in block)
-        (patch,) = (block for block in blocks if "patch raycluster" in block)
-        script = update.replace("--image REGISTRY/nemoserve:0.1.0", "--image nemoserve:next --in-place") + patch
-        subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": kubectl_path}, check=True)
-        patched = json.loads(succeed("get", "raycluster/nemoserve-x", "-o", "json"))["spec"]
-    finally:
-        succeed("delete", "rayservice/nemoserve", "raycluster/nemoserve-x")
-    pods = [group["template"]["spec"] for group in (patched["headGroupSpec"], *patched["workerGroupSpecs"])]
-    assert [pod["containers"][0]["image"] for pod in pods] == ["nemoserve:next"] * 3
-    assert [pod.get("serviceAccountName") for pod in pods] == [None] * 3
+    arrived = has_arrived(kuberay.apply(running, applied), applied)
+    assert ("arrives" if arrived else "needs the patch") == manuals_table()[kind].in_place

@@ -3,10 +3,10 @@
 import pytest
 
 from nemoserve_ray.serve_config import models_of
-from tests.kubernetes.manifests import config_of, groups_of, manifest, write_config
+from tests.kubernetes.manifests import BATCH_FLAGS, config_of, groups_of, manifest, write_config
 from tests.support.references import run_cli
 
-BATCH = "--batch /cache/in.jsonl /cache/out.jsonl"
+BATCH = " ".join(BATCH_FLAGS)
 NO_DRAINING = {"runtime_env": {"env_vars": {"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0"}}}
 
 
@@ -53,7 +53,7 @@ def test_a_setting_that_is_not_followed_gets_a_note(capsys, tmp_path, entries, f
         ("  runtime_env: {env_vars: {A: b}}", BATCH, "no effect: a.runtime_env"),
     ],
 )
-def test_so_do_serves_own_keys(capsys, tmp_path, addition, flags, note):
+def test_a_key_of_serves_own_that_is_not_followed_gets_a_note(capsys, tmp_path, addition, flags, note):
     config = write_config(tmp_path, a={})
     config.write_text(f"{config.read_text()}{addition}\n")
     manifest(config, *flags.split())
@@ -76,6 +76,15 @@ def test_a_setting_that_suits_the_pods_is_kept_without_a_word(capsys, tmp_path, 
     resource = manifest(write_config(tmp_path, a=args), "--volume", "scratch:/checkpoints/scratch", *flags.split())
     assert models_of(config_of(resource))["a"].model_dump(include=set(args)) == args
     assert capsys.readouterr().err == ""
+
+
+def test_a_laptops_paths_move_onto_the_volumes_with_a_note_for_each(capsys, tmp_path):
+    args = {"checkpoint": "/home/me/llama.nemo", "adapter_dir": "./tuned", "adapters": {"x": "s3://bucket/x.nemo"}}
+    moved = models_of(config_of(manifest(write_config(tmp_path, a=args))))["a"]
+    assert moved.checkpoint == "/checkpoints/a/llama.nemo"
+    assert moved.adapter_dir == "/adapters/a"
+    assert moved.adapters == args["adapters"]
+    assert capsys.readouterr().err.count("is on no volume") == 2
 
 
 def test_a_users_node_resource_gets_pods_of_its_own(tmp_path):
@@ -118,7 +127,7 @@ def test_the_ingresss_own_options_are_kept_on_its_pods(tmp_path):
         ({}, "--deployed config.yaml", "config.yaml holds no RayService"),
     ],
 )
-def test_mistakes(capsys, tmp_path, monkeypatch, entries, flags, cause):
+def test_a_mistake_is_refused_with_its_cause_and_no_manifest(capsys, tmp_path, monkeypatch, entries, flags, cause):
     monkeypatch.chdir(tmp_path)
     status, printed = run_cli(capsys, "manifest", write_config(tmp_path, **{"a": {}} | entries), *flags.split())
     assert status == 1

@@ -1,141 +1,124 @@
-"""From a serve config that works on one machine to the one that a cluster's pods get."""
+"""Rewrite a serve config that works on one machine into the one that a cluster's pods get."""
 
 import copy
-import os
-from pathlib import PurePosixPath
 
 from nemoserve.config import IngressArgs, ModelArgs, parse
 from nemoserve.errors import ConfigError
-from nemoserve.storage.hub import parse_hub_path
-from nemoserve_ray.kubernetes.settings import ADAPTERS, CACHE, CHECKPOINTS, Json, ManifestSettings, Note
+from nemoserve.json_types import JsonObject
+from nemoserve_ray.kubernetes.paths import with_paths_on_volumes
+from nemoserve_ray.kubernetes.settings import ManifestSettings, Note
 from nemoserve_ray.kubernetes.shapes import INGRESS_POD, pod_shape, workers_per_pod
 from nemoserve_ray.model.deployment_info import builder_name
 from nemoserve_ray.model.placement import TRACE
 from nemoserve_ray.serve_config import TRITON_SERVICER
 from nemoserve_ray.serve_switches import LOCAL_SERVE_SWITCHES
 
-HTTP_PORT, GRPC_PORT = 8000, 8001
+HTTP_PORT = 8000
+GRPC_PORT = 8001
 _DRAINING_SWITCH = "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S"
-_IN_THE_IMAGE = "examples/"
+_INGRESS_DEPLOYMENT = "Ingress"
 
 
-def service_config(given: Json, settings: ManifestSettings, note: Note) -> Json:
-    config = copy.deepcopy(given)
+def service_config(user_config: JsonObject, settings: ManifestSettings, note: Note) -> JsonObject:
+    """The serve config to put in a RayService."""
+    config = copy.deepcopy(user_config)
     _set_listeners(config, note)
-    _set_switches(config, note)
-    _fit_models(config["applications"], settings, note, take_turns=False)
-    ingress = ingress_entry(config)
-    if not parse(IngressArgs, ingress.get("args") or {}).on_head:
-        _keep_on_its_own_pods(ingress)
+    _set_serve_switches(config, note)
+    _fit_models_to_pods(config["applications"], settings, note, take_turns=False)
+    if not ingress_args(config).on_head:
+        _pin_ingress_to_its_pods(_ingress_application(config))
     return config
 
 
-def batch_config(given: Json, settings: ManifestSettings, note: Note) -> Json:
-    applications = copy.deepcopy(given["applications"])
-    _fit_models(applications, settings, note, take_turns=True)
+def batch_config(user_config: JsonObject, settings: ManifestSettings, note: Note) -> JsonObject:
+    """The config to give `nemoserve batch` in a RayJob. It runs without Serve, so only the applications are kept."""
+    applications = copy.deepcopy(user_config["applications"])
+    _fit_models_to_pods(applications, settings, note, take_turns=True)
     return {"applications": applications}
 
 
-def ingress_entry(config: Json) -> Json:
-    entries: list[Json] = config["applications"]
-    return next(entry for entry in entries if builder_name(entry["import_path"]) == "build_ingress")
+def ingress_args(config: JsonObject) -> IngressArgs:
+    return parse(IngressArgs, _ingress_application(config).get("args") or {})
 
 
-def _set_listeners(config: Json, note: Note) -> None:
-    def fix(section: Json, path: str, value: str | int, reason: str) -> None:
-        key = path.rpartition(".")[2]
+def _ingress_application(config: JsonObject) -> JsonObject:
+    applications: list[JsonObject] = config["applications"]
+    return next(entry for entry in applications if builder_name(entry["import_path"]) == "build_ingress")
+
+
+def _set_listeners(config: JsonObject, note: Note) -> None:
+    """Make Serve listen where Kubernetes sends the traffic."""
+
+    def overwrite(section: JsonObject, dotted_key: str, value: str | int, reason: str) -> None:
+        key = dotted_key.rpartition(".")[2]
         if section.get(key) not in (None, value):
-            note(f"{path}: {section[key]} is written as {value}, {reason}.")
+            note(f"{dotted_key}: {section[key]} is written as {value}, {reason}.")
         section[key] = value
 
-    fix(config, "proxy_location", "EveryNode", "since KubeRay's Service sends to every pod that is ready")
+    overwrite(config, "proxy_location", "EveryNode", "since KubeRay's Service sends to every pod that is ready")
     http = config["http_options"] = config.get("http_options") or {}
     grpc = config["grpc_options"] = config.get("grpc_options") or {}
     if http.get("ssl_keyfile") or http.get("ssl_certfile"):
         raise ConfigError(
             "http_options: nemoserve speaks no TLS. Remove the `ssl_` keys, and end it in a load balancer."
         )
-    fix(http, "http_options.host", "0.0.0.0", "so that the pod can be reached")
-    fix(http, "http_options.port", HTTP_PORT, "which the Services and the NetworkPolicy name")
-    fix(grpc, "grpc_options.port", GRPC_PORT, "which the Services and the NetworkPolicy name")
-    grpc["grpc_servicer_functions"] = list(dict.fromkeys([*grpc.get("grpc_servicer_functions", ()), TRITON_SERVICER]))
+    overwrite(http, "http_options.host", "0.0.0.0", "so that the pod can be reached")
+    overwrite(http, "http_options.port", HTTP_PORT, "which the Services and the NetworkPolicy name")
+    overwrite(grpc, "grpc_options.port", GRPC_PORT, "which the Services and the NetworkPolicy name")
+    servicers = [*grpc.get("grpc_servicer_functions", ()), TRITON_SERVICER]
+    grpc["grpc_servicer_functions"] = list(dict.fromkeys(servicers))  # Each once, in order.
 
 
-def _set_switches(config: Json, note: Note) -> None:
-    controller = config.get("controller_options") or {}
-    environment = controller.get("runtime_env") or {}
-    given = environment.get("env_vars") or {}
-    switches = LOCAL_SERVE_SWITCHES | given
+def _set_serve_switches(config: JsonObject, note: Note) -> None:
+    """Give Serve's controller the environment variables that nemoserve needs, unless the user has set them."""
+    controller_options = config.get("controller_options") or {}
+    runtime_env = controller_options.get("runtime_env") or {}
+    user_switches = runtime_env.get("env_vars") or {}
+    switches = LOCAL_SERVE_SWITCHES | user_switches
     if str(switches[_DRAINING_SWITCH]) == "0":
         del switches[_DRAINING_SWITCH]
-        if _DRAINING_SWITCH in given:
+        if _DRAINING_SWITCH in user_switches:
             note(f"controller_options: {_DRAINING_SWITCH} is left out, since a Service needs time to stop sending.")
-    config["controller_options"] = controller | {"runtime_env": environment | {"env_vars": switches}}
+    config["controller_options"] = controller_options | {"runtime_env": runtime_env | {"env_vars": switches}}
 
 
-def _keep_on_its_own_pods(ingress: Json) -> None:
-    """It asks for a CPU, and would take one from the pod of a model that runs on CPUs."""
-    deployments = ingress.setdefault("deployments", [])
-    if not any(each["name"] == "Ingress" for each in deployments):
-        deployments.append({"name": "Ingress"})
-    deployment = next(each for each in deployments if each["name"] == "Ingress")
-    # By a placement group, because `ray_actor_options` here would replace all of the builder's.
-    actor = deployment.get("ray_actor_options") or {}
-    needed = {"CPU": actor.get("num_cpus") or 1, **(actor.get("resources") or {})}
-    if actor.get("memory"):
-        needed["memory"] = actor["memory"]
-    bundles = deployment.get("placement_group_bundles") or [needed]
-    deployment["placement_group_bundles"] = [bundle | {INGRESS_POD.resource: TRACE} for bundle in bundles]
+def _pin_ingress_to_its_pods(application: JsonObject) -> None:
+    """The ingress asks for a CPU, and would otherwise take one from the pod of a model that runs on CPUs.
+
+    It is pinned by a placement group, because `ray_actor_options` here would replace all those that its builder sets.
+    """
+    deployments = application.setdefault("deployments", [])
+    deployment = next((entry for entry in deployments if entry["name"] == _INGRESS_DEPLOYMENT), None)
+    if deployment is None:
+        deployment = {"name": _INGRESS_DEPLOYMENT}
+        deployments.append(deployment)
+    actor_options = deployment.get("ray_actor_options") or {}
+    actor_bundle = {"CPU": actor_options.get("num_cpus") or 1, **(actor_options.get("resources") or {})}
+    if actor_options.get("memory"):
+        actor_bundle["memory"] = actor_options["memory"]
+    bundles = deployment.get("placement_group_bundles") or [actor_bundle]
+    deployment["placement_group_bundles"] = [bundle | {INGRESS_POD.ray_resource: TRACE} for bundle in bundles]
 
 
-def _fit_models(applications: list[Json], settings: ManifestSettings, note: Note, *, take_turns: bool) -> None:
-    for entry in applications:
-        if builder_name(entry["import_path"]) == "build_model":
-            try:
-                args = _on_the_volumes(entry["name"], entry["args"], settings, note)
-                entry["args"] = _on_its_own_pods(args, settings, take_turns)
-            except ConfigError as error:
-                raise ConfigError(f"{entry['name']}: {error}") from None
+def _fit_models_to_pods(
+    applications: list[JsonObject], settings: ManifestSettings, note: Note, *, take_turns: bool
+) -> None:
+    for application in applications:
+        if builder_name(application["import_path"]) != "build_model":
+            continue
+        try:
+            args = with_paths_on_volumes(application["name"], application["args"], settings, note)
+            application["args"] = _pinned_to_its_pods(args, settings, take_turns=take_turns)
+        except ConfigError as error:
+            raise ConfigError(f"{application['name']}: {error}") from None
 
 
-def _on_its_own_pods(given: Json, settings: ManifestSettings, take_turns: bool) -> Json:
-    device = parse(ModelArgs, given).device
-    args = given | {"device": settings.device if device == "auto" else device}
+def _pinned_to_its_pods(user_args: JsonObject, settings: ManifestSettings, *, take_turns: bool) -> JsonObject:
+    """A model's `args` with a definite device, and with the resource that only its own worker group offers."""
+    device = parse(ModelArgs, user_args).device
+    args = user_args | {"device": settings.device if device == "auto" else device}
     model = parse(ModelArgs, args)
     if model.workers > 1:  # So that placement goes by this model's pods, even while there are none.
         args["devices_per_node"] = workers_per_pod(model)
-    args["node_resource"] = pod_shape(model, take_turns=take_turns).resource
-    return args
-
-
-def _on_the_volumes(name: str, given: Json, settings: ManifestSettings, note: Note) -> Json:
-    def moved(location: str, target: PurePosixPath) -> str:
-        remote = "://" in location or parse_hub_path(location)
-        in_the_image = location.startswith(_IN_THE_IMAGE) and os.path.exists(location)
-        if remote or in_the_image or settings.volume_of(location):
-            return location
-        note(f"{name}: {location} is on no volume, so it is written as {target}. Copy it there, or add --volume.")
-        return str(target)
-
-    def checkpoint(location: str, kind: str) -> str:
-        return moved(location, CHECKPOINTS / name / kind / os.path.basename(os.path.abspath(location)))
-
-    model, args = parse(ModelArgs, given), dict(given)
-    for key, folder in (("checkpoint", ""), ("tokenizer", "tokenizer"), ("training_config", "config")):
-        if location := getattr(model, key):
-            args[key] = checkpoint(location, folder)
-    if model.adapters:
-        args["adapters"] = {key: checkpoint(path, f"adapters/{key}") for key, path in sorted(model.adapters.items())}
-    if model.adapter_dir:
-        args["adapter_dir"] = moved(model.adapter_dir, ADAPTERS / name)
-    if model.cache_dir:
-        volume = settings.volume_of(model.cache_dir)
-        if volume is None:
-            del args["cache_dir"]
-            note(
-                f"{name}: cache_dir {model.cache_dir} is on no volume, and all pods must share the cache, so the one "
-                f"in {CACHE} is used. To keep yours, add --volume."
-            )
-        elif volume.read_only:
-            raise ConfigError(f"args.cache_dir: {volume.path} is read-only. Choose a folder in {CACHE}.")
+    args["node_resource"] = pod_shape(model, take_turns=take_turns).ray_resource
     return args

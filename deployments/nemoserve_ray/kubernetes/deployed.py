@@ -1,4 +1,7 @@
-"""A RayService records the shapes of its worker groups, so that the next manifest can keep them in their order."""
+"""Record a RayService's worker groups in an annotation, and read them back for `--deployed`.
+
+The next manifest can then keep the groups in their order, without which KubeRay would start a second cluster.
+"""
 
 import json
 from collections.abc import Iterable
@@ -8,19 +11,21 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from nemoserve.errors import ConfigError
-from nemoserve_ray.kubernetes.settings import Json
 from nemoserve_ray.kubernetes.shapes import PodShape
 
 _ANNOTATION = "nemoserve/worker-groups-v1"
 
 
-def record_of(shapes: Iterable[PodShape]) -> Json:
-    """The annotations to give a RayService."""
+def shapes_annotation(shapes: Iterable[PodShape]) -> dict[str, str]:
+    """The annotation to give a RayService whose worker groups have these shapes, in this order."""
     return {_ANNOTATION: json.dumps([shape._asdict() for shape in shapes])}
 
 
 def read_deployed(path: str) -> list[PodShape]:
-    """From a manifest as it was written, or as kubectl prints it. One with no record has no groups worth keeping."""
+    """Read the shapes from a file with a RayService, as it was written or as kubectl prints it.
+
+    A RayService without the annotation has no groups that are worth keeping.
+    """
     remedy = "Give it what `kubectl get rayservice NAME -o yaml` prints."
     try:
         resource = yaml.safe_load(Path(path).read_bytes())
@@ -30,7 +35,8 @@ def read_deployed(path: str) -> list[PodShape]:
         raise ConfigError(f"--deployed: {path} is not one YAML document. {remedy}") from None
     if not isinstance(resource, dict) or resource.get("kind") != "RayService":
         raise ConfigError(f"--deployed: {path} holds no RayService. {remedy}")
-    annotations = (resource.get("metadata") or {}).get("annotations") or {}
+    metadata = resource.get("metadata") or {}
+    annotations = metadata.get("annotations") or {}
     try:
         return TypeAdapter(list[PodShape]).validate_json(annotations.get(_ANNOTATION, "[]"))
     except ValidationError:

@@ -1,4 +1,4 @@
-"""For a stopping pod's hook: prints the other nodes that hold part of a replica which is on this one.
+"""Print the other Ray nodes that hold part of a replica which is on this node. A stopping pod's hook runs this.
 
 Serve starts a successor first only for a replica whose own node drains, and the stopping pod may hold only later
 workers. So a replica's pods drain together. They hold nothing else, and would stand idle once it has gone.
@@ -10,6 +10,7 @@ import ray
 
 
 def partners_of(node: str) -> set[str]:
+    """The ids of the nodes that share a placement group with `node`."""
     partners: set[str] = set()
     for group in ray.util.placement_group_table().values():
         nodes = set(group["bundles_to_node_id"].values())

@@ -1,54 +1,69 @@
-"""What a manifest takes besides the serve config."""
+"""What a manifest is made from besides the serve config: the flags of `nemoserve manifest`, and the volumes."""
 
 import posixpath
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nemoserve.config import Device
 
-Json = dict[str, Any]
-Note = Callable[[str], None]  # Tells the user of a setting that the manifest changes, or cannot follow.
+Note = Callable[[str], None]
+"""Tells the user of a setting that the manifest changes, or cannot follow."""
 
-CHECKPOINTS, ADAPTERS, CACHE = map(PurePosixPath, ("/checkpoints", "/adapters", "/cache"))
+# Where the default volumes are mounted in each pod.
+CHECKPOINTS_MOUNT = PurePosixPath("/checkpoints")
+ADAPTERS_MOUNT = PurePosixPath("/adapters")
+CACHE_MOUNT = PurePosixPath("/cache")
 
 
 class Volume(NamedTuple):
+    """A PersistentVolumeClaim, and where each pod mounts it."""
+
     claim: str
     path: PurePosixPath
     read_only: bool = False
 
 
+_DEFAULT_VOLUMES = (
+    Volume("nemoserve-checkpoints", CHECKPOINTS_MOUNT, read_only=True),
+    Volume("nemoserve-adapters", ADAPTERS_MOUNT),
+    Volume("nemoserve-cache", CACHE_MOUNT),
+)
+
+
 @dataclass(frozen=True)
 class ManifestSettings:
+    """The choices about the Kubernetes cluster that a serve config has no place for."""
+
     name: str = "nemoserve"
     namespace: str | None = None
     image: str = field(default_factory=lambda: f"nemoserve:{version('nemoserve')}")
-    device: Device = "cuda"  # For `device: auto`, which would follow what is installed here.
+    device: Device = "cuda"  # For `device: auto`, which would otherwise follow what is installed on this machine.
     service_account: str | None = None
-    keys_secret: str = "nemoserve-keys"
-    secrets: Sequence[str] = ()
+    keys_secret: str = "nemoserve-keys"  # The Secret that holds the API keys, and Redis's password.
+    secrets: Sequence[str] = ()  # Secrets whose keys become environment variables of every pod.
     node_selector: Mapping[str, str] = field(default_factory=dict)
-    tolerations: Sequence[Mapping[str, Any]] = ()
-    resources: Mapping[str, str] = field(default_factory=dict)  # Of each worker pod, over the defaults.
-    claims: Sequence[Volume] = ()
-    redis: str | None = None
-    in_place: bool = False
+    tolerations: Sequence[Mapping[str, str]] = ()
+    resources: Mapping[str, str] = field(default_factory=dict)  # What each worker pod asks for, over the defaults.
+    claims: Sequence[Volume] = ()  # The user's own volumes.
+    redis: str | None = None  # The address of a Redis, with which the cluster survives the loss of its head.
+    in_place: bool = False  # Whether KubeRay must never start a second cluster to upgrade the first.
     default_volumes: bool = True
 
     @property
     def volumes(self) -> list[Volume]:
-        defaults = (
-            Volume("nemoserve-checkpoints", CHECKPOINTS, read_only=True),
-            Volume("nemoserve-adapters", ADAPTERS),
-            Volume("nemoserve-cache", CACHE),
-        )
-        volumes = (*defaults, *self.claims) if self.default_volumes else self.claims
-        return list({volume.path: volume for volume in volumes}.values())
+        """All that the pods mount. Of two volumes at one path, the later replaces the earlier."""
+        defaults = _DEFAULT_VOLUMES if self.default_volumes else ()
+        by_path = {volume.path: volume for volume in (*defaults, *self.claims)}
+        return list(by_path.values())
 
     def volume_of(self, path: str) -> Volume | None:
-        plain = PurePosixPath(posixpath.normpath(path))
-        holders = [volume for volume in self.volumes if plain.is_relative_to(volume.path)]
-        return max(holders, key=lambda volume: len(volume.path.parts), default=None)
+        """The volume that `path` is on in a pod, if any. Where mounts are nested, that is the innermost."""
+        normalized = PurePosixPath(posixpath.normpath(path))
+        enclosing = [volume for volume in self.volumes if normalized.is_relative_to(volume.path)]
+        return max(enclosing, key=lambda volume: len(volume.path.parts), default=None)
+
+
+from nemoserve.json_types import JsonObject as Json  # TEMP  # noqa

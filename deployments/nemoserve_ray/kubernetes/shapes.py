@@ -1,4 +1,4 @@
-"""The kind of pod that a model needs. Models whose pods would be alike share a worker group."""
+"""Work out the kind of pod that a model needs. Models whose pods would be alike share a worker group."""
 
 import math
 import re
@@ -8,21 +8,24 @@ from nemoserve.config import Device, ModelArgs
 from nemoserve.engine.devices import resolve_device
 from nemoserve_ray.model.placement import USUAL_DEVICES_PER_NODE, devices_a_worker
 
-_OWN_RESOURCES = "nemoserve:"
+_GENERATED_RESOURCE_PREFIX = "nemoserve:"
 
 
 class PodShape(NamedTuple):
+    """What each pod of one worker group has. The fields' names are stored in a RayService's annotation."""
+
     device: Device
-    devices: int  # GPUs, Neuron cores or CPUs.
-    workers: int
+    devices: int  # How many GPUs, Neuron cores or CPUs the pod has.
+    workers: int  # How many of one replica's vLLM workers run in the pod.
     accelerator_type: str | None = None
-    # Ray spreads shares of a device over all the pods that they may use, and would leave no whole one free.
+    # Whether models take fractions of its devices. Those need pods of their own, because Ray spreads fractions over
+    # all the pods that they may use, and would leave no whole device free.
     shared: bool = False
-    node_resource: str | None = None  # The user's own.
+    node_resource: str | None = None  # The model's `node_resource`, if the user gave one.
 
     @property
-    def name(self) -> str:
-        """Of the worker group."""
+    def group_name(self) -> str:
+        """The name of the worker group, such as `cuda-8` or `cpu-4-for-2`."""
         if not self.workers:
             return "ingress"
         parts = [self.accelerator_type or self.device, str(self.devices)]
@@ -35,37 +38,40 @@ class PodShape(NamedTuple):
         return re.sub(r"[^a-z0-9]+", "-", "-".join(parts).lower()).strip("-")
 
     @property
-    def resource(self) -> str:
-        """Only this group's pods offer it to Ray, and only this group's models ask for it."""
-        return self.node_resource or _OWN_RESOURCES + self.name
+    def ray_resource(self) -> str:
+        """The custom Ray resource that only this group's pods offer, and only this group's models ask for."""
+        return self.node_resource or _GENERATED_RESOURCE_PREFIX + self.group_name
 
 
 INGRESS_POD = PodShape("cpu", devices=4, workers=0)
 
 
 def pod_shape(args: ModelArgs, *, take_turns: bool = False) -> PodShape:
-    """Models that take turns, as those of a batch do, cannot split each other's devices."""
-    device, workers = resolve_device(args), workers_per_pod(args)
-    used = devices_used(args)
-    written_by_us = (args.node_resource or "").startswith(_OWN_RESOURCES)
+    """The pod that a model needs. Models that `take_turns`, as those of a batch do, never share a device."""
+    device = resolve_device(args)
+    devices_used = devices_used_per_pod(args)
+    whole_devices = math.ceil(devices_used)
+    # A config that has been through `nemoserve manifest` before has a `node_resource` that is not the user's.
+    resource_is_generated = (args.node_resource or "").startswith(_GENERATED_RESOURCE_PREFIX)
     return PodShape(
-        device,
-        math.ceil(used),
-        workers,
+        device=device,
+        devices=whole_devices,
+        workers=workers_per_pod(args),
         accelerator_type=None if device == "cpu" else args.accelerator_type,
-        shared=used < math.ceil(used) and not take_turns,
-        node_resource=None if written_by_us else args.node_resource,
+        shared=devices_used < whole_devices and not take_turns,
+        node_resource=None if resource_is_generated else args.node_resource,
     )
 
 
-def devices_used(args: ModelArgs) -> float:
-    """By one replica, in each of its pods."""
+def devices_used_per_pod(args: ModelArgs) -> float:
+    """How many devices one replica uses in each of its pods. It may be a fraction."""
     return workers_per_pod(args) * devices_a_worker(args, resolve_device(args))
 
 
 def workers_per_pod(args: ModelArgs) -> int:
-    """A pipeline stage, or the largest even part of one that a node holds."""
-    tp = args.tensor_parallel_size
+    """A pod holds the workers of one pipeline stage, or the largest equal part of them that fits on a node."""
+    workers_per_stage = args.tensor_parallel_size
     if args.device == "neuron":
-        return tp
-    return max(size for size in range(1, (args.devices_per_node or USUAL_DEVICES_PER_NODE) + 1) if tp % size == 0)
+        return workers_per_stage
+    devices_per_node = args.devices_per_node or USUAL_DEVICES_PER_NODE
+    return max(size for size in range(1, devices_per_node + 1) if workers_per_stage % size == 0)
