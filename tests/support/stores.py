@@ -1,3 +1,5 @@
+"""Fixtures for places that hold files: an S3 server on loopback, and a disk. Either can be made to fail."""
+
 import errno
 import os
 import threading
@@ -7,14 +9,16 @@ import pytest
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
-_S3_CODES = {403: "AccessDenied", 500: "InternalError", 503: "ServiceUnavailable"}
+S3_MAX_ATTEMPTS = 2  # How often the S3 client is told to try each request.
+_S3_ERROR_CODES = {403: "AccessDenied", 500: "InternalError", 503: "ServiceUnavailable"}
+_SHUTDOWN_POLL_S = 0.01
 
 
 @contextmanager
-def serving(application):
-    """A WSGI application on loopback. Gives its URL."""
+def serve_on_loopback(application):
+    """Run a WSGI application in a thread, and yield its URL."""
     server = make_server("127.0.0.1", 0, application, threaded=True)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=(_SHUTDOWN_POLL_S,), daemon=True).start()
     try:
         yield f"http://127.0.0.1:{server.port}"
     finally:
@@ -22,24 +26,31 @@ def serving(application):
 
 
 class Gate:
-    """Stands before S3. `refuse` takes a request, and gives the status to fail it with, or nothing."""
+    """Stands in front of the S3 server, so that a test can make some requests fail.
 
-    def __init__(self, store):
-        self._store = store
+    A test sets `refuse` to a function that takes a request, and returns the HTTP status to fail it with, or None to let
+    it through. `refused` lists the requests that were failed.
+    """
+
+    def __init__(self, s3_application):
+        self._s3_application = s3_application
         self.refuse = lambda request: None
         self.refused = []
 
     def __call__(self, environment, start_response):
         request = Request(environment)
-        if not (status := self.refuse(request)):
-            return self._store(environment, start_response)
+        status = self.refuse(request)
+        if not status:
+            return self._s3_application(environment, start_response)
         self.refused.append(request)
-        body = f"<Error><Code>{_S3_CODES[status]}</Code><Message>{_S3_CODES[status]}</Message></Error>"
+        code = _S3_ERROR_CODES[status]
+        body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>"
         return Response(body, status)(environment, start_response)
 
 
 @pytest.fixture
 def gate():
+    """The `Gate` in front of the `s3` fixture's server."""
     from moto.server import DomainDispatcherApplication, create_backend_app
 
     return Gate(DomainDispatcherApplication(create_backend_app))
@@ -47,38 +58,50 @@ def gate():
 
 @pytest.fixture
 def s3(gate, monkeypatch):
+    """A client of an S3 server that has the empty bucket `models`. The environment points nemoserve at it too."""
     import s3fs
 
-    with serving(gate) as url:
-        environment = {"ENDPOINT_URL": url, "EC2_METADATA_DISABLED": "true", "MAX_ATTEMPTS": "2"}
-        for name, value in (environment | {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test"}).items():
-            monkeypatch.setenv(f"AWS_{name}", value)
+    with serve_on_loopback(gate) as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", str(S3_MAX_ATTEMPTS))
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test")
         s3fs.S3FileSystem.clear_instance_cache()
-        store = s3fs.S3FileSystem(use_listings_cache=False)
-        store.mkdir("models")
-        yield store
+        client = s3fs.S3FileSystem(use_listings_cache=False)
+        client.mkdir("models")
+        yield client
         gate.refuse = lambda request: None
-        store.rm("models", recursive=True)
+        client.rm("models", recursive=True)
 
 
 @pytest.fixture
 def failing(monkeypatch):
-    """Within `failing(path)` the disk gives an error for all below that path. Permissions would not stop root."""
+    """Within `with failing(folder)`, the disk gives an error for all that is in that folder.
+
+    The calls are patched, because taking permissions away would not stop tests that run as root.
+    """
 
     @contextmanager
-    def fail(path, code=errno.EIO):
-        def guarded(call, reaches):
-            def guard(target=".", *arguments, **options):
-                if reaches(str(target)):
-                    raise OSError(code, os.strerror(code), target)
-                return call(target, *arguments, **options)
+    def fail(folder, code=errno.EIO):
+        def is_inside(path):
+            return path.startswith(f"{folder}/")
 
-            return guard
+        def is_folder_or_inside(path):
+            return path == str(folder) or is_inside(path)
+
+        def failing_where(should_fail, real_call):
+            def call(path=".", *arguments, **options):
+                if should_fail(str(path)):
+                    raise OSError(code, os.strerror(code), path)
+                return real_call(path, *arguments, **options)
+
+            return call
 
         with monkeypatch.context() as patched:
-            patched.setattr(os, "stat", guarded(os.stat, lambda target: target.startswith(f"{path}/")))
-            for name in ("listdir", "scandir"):
-                patched.setattr(os, name, guarded(getattr(os, name), lambda each: f"{each}/".startswith(f"{path}/")))
+            patched.setattr(os, "stat", failing_where(is_inside, os.stat))
+            patched.setattr(os, "listdir", failing_where(is_folder_or_inside, os.listdir))
+            patched.setattr(os, "scandir", failing_where(is_folder_or_inside, os.scandir))
             yield
 
     return fail
