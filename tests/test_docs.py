@@ -87,3 +87,10 @@ def test_every_config_key_is_in_the_manual():
     keys = [key for schema in (ModelArgs, IngressArgs, Limits) for key in schema.model_fields]
     undocumented = [key for key in keys if f"`{key}`" not in text]
     assert undocumented == []
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    sources = [str(path) for folder in ("app", "deployments", "tests") for path in (ROOT / folder).rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert named
+    assert [name for name in named if not any(source.endswith(f"/{name}") for source in sources)] == []
