@@ -10,7 +10,7 @@ from tests.support.references import ZARR, logits
 ADMIN = {"Authorization": "Bearer second-key"}
 INGRESS = {
     "runtime_env": {"env_vars": {"NEMOSERVE_ADMIN_KEYS": "first-key, second-key"}},
-    "deployments": [{"name": "Ingress", "num_replicas": 2}],
+    "args": {"autoscaling": {"min_replicas": 2}},
 }
 LOGIT_TOLERANCE = 1e-3
 

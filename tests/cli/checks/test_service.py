@@ -77,3 +77,10 @@ def test_a_doubtful_config_that_serve_would_run_is_a_warning(check, text, expect
 def test_the_default_config_has_all_its_switches(check):
     _, printed = check(DEFAULT_CONFIG)
     assert "controller_options" not in printed
+
+
+def test_a_number_of_replicas_that_serve_would_ignore_is_warned_of(check):
+    override = "    deployments: [{name: Replica, num_replicas: 2}]\n    route_prefix"
+    status, printed = check(DEFAULT_CONFIG.replace("    route_prefix", override, 1))
+    assert status == 0
+    assert "`num_replicas` has no effect on Replica" in printed

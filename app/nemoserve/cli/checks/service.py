@@ -106,6 +106,11 @@ def _check_deployment_overrides(
         if override.name not in deployment_names:
             hint = did_you_mean(override.name, deployment_names) or f" It has: {', '.join(deployment_names)}."
             findings.mistake(f"deployments: this application has no {override.name!r}.{hint}")
+        elif override.name != CONVERTER and isinstance(override.num_replicas, int):
+            findings.warn(
+                f"deployments: `num_replicas` has no effect on {override.name}, which scales by itself. "
+                f"Write `autoscaling: {{min_replicas: {override.num_replicas}}}` in `args`."
+            )
 
 
 def _check_ingress(
