@@ -17,7 +17,7 @@ from ray.serve.request_router import RequestRouter
 from benchmarks.load import session
 from benchmarks.peers import TINY, application, resident_mb, routed_by, serving
 from nemoserve import convert
-from nemoserve.engine.vector_math import settle_vector_math
+from nemoserve.engine.vector_math import initialize_vector_math
 from tests.support.ray_cluster import titled
 from tests.support.references import LORA, ZARR, edit_config, pack
 
@@ -44,7 +44,7 @@ class Adapters:
         import torch
         from transformers import AutoModelForCausalLM
 
-        settle_vector_math()
+        initialize_vector_math()
         self.torch = torch
         self.model = AutoModelForCausalLM.from_pretrained(convert(ZARR.path, scratch / "base"), dtype=torch.float32)
         self.weights = self.model.requires_grad_(False).state_dict()

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from nemoserve.engine.vector_math import settle_vector_math
+from nemoserve.engine.vector_math import initialize_vector_math
 
 pytest_plugins = ["tests.support.stores"]
 
@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def exact_reference_models():
-    settle_vector_math()
+    initialize_vector_math()
 
 
 @pytest.fixture(autouse=True)

@@ -91,17 +91,20 @@ class Autoscaling(Section):
     policy: JsonObject | None = None
 
     @property
-    def most_replicas(self) -> int:
+    def effective_max_replicas(self) -> int:
         """The limit that applies: `max_replicas`, or if that is left out, `min_replicas` but at least 1."""
         return self.max_replicas or max(1, self.min_replicas)
 
     @model_validator(mode="after")
     def _require_counts_in_order(self) -> Self:
-        if self.min_replicas > self.most_replicas:
+        if self.min_replicas > self.effective_max_replicas:
             raise ValueError(
-                f"min_replicas ({self.min_replicas}) must not be above max_replicas ({self.most_replicas})"
+                f"min_replicas ({self.min_replicas}) must not be above max_replicas ({self.effective_max_replicas})"
             )
-        if self.initial_replicas is not None and not self.min_replicas <= self.initial_replicas <= self.most_replicas:
+        if (
+            self.initial_replicas is not None
+            and not self.min_replicas <= self.initial_replicas <= self.effective_max_replicas
+        ):
             raise ValueError("initial_replicas must lie between min_replicas and max_replicas")
         return self
 

@@ -19,8 +19,8 @@ from nemoserve.errors import NemoserveError
 from nemoserve.json_types import JsonObject
 from nemoserve.versions import require_pinned_versions
 from nemoserve_ray import ray_internals
-from nemoserve_ray.hardware import live_nodes
-from nemoserve_ray.ingress.access import has_api_keys, is_loopback, open_to_a_network
+from nemoserve_ray.cluster_probe import live_nodes
+from nemoserve_ray.ingress.access import has_api_keys, is_loopback, missing_keys_error
 from nemoserve_ray.ingress.deployment import Ingress
 from nemoserve_ray.ingress.models.serve_status import host_of
 from nemoserve_ray.ingress.routing.router import AffinityRouter
@@ -70,7 +70,7 @@ def _require_keys_if_exposed(ingress: IngressArgs, placement: JsonObject) -> Non
         return
     # The builder may run on another node than the ingress will, and that node's environment is the one that counts.
     if not ray.get(ray.remote(has_api_keys).options(**placement).remote()):
-        raise open_to_a_network(host)
+        raise missing_keys_error(host)
 
 
 def build_model(args: JsonObject) -> serve.Application:
@@ -137,7 +137,7 @@ def _deployment_info(
         build=uuid.uuid4().hex,
         max_model_len=shape.served_length(args) or None,
         min_replicas=args.autoscaling.min_replicas,
-        max_replicas=args.autoscaling.most_replicas,
+        max_replicas=args.autoscaling.effective_max_replicas,
         capacity=capacity,
         max_queued_requests=args.max_queued_requests,
         max_wait_s=args.max_wait_s,

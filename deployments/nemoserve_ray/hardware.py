@@ -110,6 +110,3 @@ def _local_gpu_memory() -> float | None:
         return max(float(size_mib) for size_mib in result.stdout.split()) * _MIB
     except (OSError, ValueError, subprocess.SubprocessError):
         return None
-
-
-from nemoserve_ray.cluster_probe import live_nodes as live_nodes  # TEMP  # noqa

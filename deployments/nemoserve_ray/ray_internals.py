@@ -206,7 +206,3 @@ def read_note(key: str) -> JsonObject:
 def start_at_zero(counter: "Counter", tags: dict[str, str]) -> None:
     """`Counter.inc` refuses 0, and Ray exports no series until it has a value."""
     counter._record(0, tags)
-
-
-call_apart = call_with_own_request_id  # TEMP
-connect = learn_replicas_now  # TEMP

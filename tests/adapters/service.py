@@ -36,7 +36,7 @@ class Service:
         self.catalog.scan()
         while self.catalog.convert_next():
             self.conversions += 1
-        self.catalog.collect(in_use)
+        self.catalog.remove_unused_versions(in_use)
         return self.catalog.views()
 
     def scan_twice(self):

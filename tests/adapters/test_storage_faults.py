@@ -32,12 +32,12 @@ def test_a_full_disk_is_reported_and_the_adapter_converts_once_there_is_room(ser
 
 
 @pytest.mark.parametrize(("code", "cause"), [(errno.EACCES, "Permission denied"), (errno.EIO, "Input/output error")])
-def test_a_folder_that_cannot_be_read_has_not_lost_its_adapters(code, cause, start_service, tmp_path, failing):
+def test_a_folder_that_cannot_be_read_has_not_lost_its_adapters(code, cause, start_service, tmp_path, failing_disk):
     service = start_service(configured={"named": str(tmp_path / "named.nemo")})
     service.copy_in(LORA, "a")
     before = service.scan_twice()["a"]
 
-    with failing(service.folder, code):
+    with failing_disk(service.folder, code):
         shutil.copy(LORA.path, tmp_path / "named.nemo")
         views = service.scan_twice()
         assert views["a"] == before
@@ -49,13 +49,13 @@ def test_a_folder_that_cannot_be_read_has_not_lost_its_adapters(code, cause, sta
     assert service.request_error("unseen").status == 404
 
 
-def test_a_subfolder_that_cannot_be_read_holds_up_no_other_adapter(service, failing):
+def test_a_subfolder_that_cannot_be_read_holds_up_no_other_adapter(service, failing_disk):
     LORA.unpacked(service.folder / "served")
     version = service.scan_twice()["served"].version
     LORA.unpacked(service.folder / "new")
     service.copy_in(LORA_TP2, "other")
 
-    with failing(service.folder / "served", errno.EACCES), failing(service.folder / "new", errno.EACCES):
+    with failing_disk(service.folder / "served", errno.EACCES), failing_disk(service.folder / "new", errno.EACCES):
         views = service.scan_twice()
         assert views["served"].version == version
         assert "Permission denied" in views["served"].error
@@ -65,20 +65,20 @@ def test_a_subfolder_that_cannot_be_read_holds_up_no_other_adapter(service, fail
     assert service.scan_twice()["new"].state is AdapterState.READY
 
 
-def test_an_adapter_that_a_bucket_lists_but_refuses_to_give_is_tried_again(s3, gate, start_service):
+def test_an_adapter_that_a_bucket_lists_but_refuses_to_give_is_tried_again(s3, s3_gate, start_service):
     service = start_service(bucket="s3://models/adapters")
     s3.put(str(LORA.path), "models/adapters/a.nemo")
-    gate.refuse = lambda request: 403 if "Range" in request.headers else None
+    s3_gate.refuse = lambda request: 403 if "Range" in request.headers else None
     service.scan_twice()
     assert service.request_error("a").status == 503
-    gate.refuse = lambda request: None
+    s3_gate.refuse = lambda request: None
     assert service.scan(after=10)["a"].state is AdapterState.READY
 
 
-def test_a_bucket_that_refuses_has_not_lost_its_adapters(s3, gate, start_service):
+def test_a_bucket_that_refuses_has_not_lost_its_adapters(s3, s3_gate, start_service):
     service = start_service(bucket="s3://models/adapters")
     s3.put(str(LORA.path), "models/adapters/a.nemo")
     before = service.scan_twice()
     assert before["a"].state is AdapterState.READY
-    gate.refuse = lambda request: 403
+    s3_gate.refuse = lambda request: 403
     assert service.scan_twice() == before

@@ -103,6 +103,3 @@ def test_a_merge_whose_product_overflows_is_refused(peft, tmp_path):
     set_lora_value(peft, "B", 1e30)
     with pytest.raises(UnsupportedError, match=r"down_proj\.weight with values that are not finite"):
         convert(ZARR.path, tmp_path / "out", merge=peft)
-
-
-from tests.support.peft_adapters import set_lora_value as spoil  # TEMP  # noqa

@@ -8,7 +8,7 @@ import pytest
 
 from nemoserve.checkpoint import reader
 from nemoserve.conversion.cache import Cache
-from nemoserve.conversion.model_plan import ConversionOptions
+from nemoserve.conversion.options import ConversionOptions
 from nemoserve.errors import CheckpointError
 from nemoserve.storage import blobs
 from tests.support.references import TRAINED, ZARR, Reference, edit_config

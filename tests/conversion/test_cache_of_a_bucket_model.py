@@ -2,7 +2,7 @@
 
 from nemoserve import convert
 from nemoserve.conversion.cache import Cache
-from nemoserve.conversion.model_plan import ConversionOptions
+from nemoserve.conversion.options import ConversionOptions
 from tests.support.references import ZARR, contents
 
 

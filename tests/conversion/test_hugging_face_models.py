@@ -5,13 +5,14 @@ import json
 import pytest
 
 from nemoserve import convert
-from nemoserve.checkpoint.source import locate, stamps
+from nemoserve.checkpoint.source import locate
 from nemoserve.config import ModelArgs
 from nemoserve.conversion.cache import Cache
 from nemoserve.conversion.manifest import digest_of
-from nemoserve.conversion.model_plan import ConversionOptions
+from nemoserve.conversion.options import ConversionOptions
 from nemoserve.engine.model_folder import prepare_folder
 from nemoserve.errors import ConfigError
+from nemoserve.storage.blobs import stamps
 from tests.support.references import LORA, ZARR
 
 IN_THE_BUCKET = "s3://models/hf"

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from nemoserve.conversion.cache import Cache
-from nemoserve.conversion.model_plan import ConversionOptions
+from nemoserve.conversion.options import ConversionOptions
 from tests.support.references import TRAINED, ZARR, run_cli
 
 CONVERT_AND_DIE = """
@@ -15,7 +15,7 @@ import os, signal, sys
 from pathlib import Path
 from nemoserve import convert
 from nemoserve.conversion.cache import Cache
-from nemoserve.conversion.model_plan import ConversionOptions
+from nemoserve.conversion.options import ConversionOptions
 
 def die_halfway(done, total):
     if done > total / 2:

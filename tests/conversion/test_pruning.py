@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from nemoserve.conversion.cache import Cache
-from nemoserve.conversion.model_plan import ConversionOptions
+from nemoserve.conversion.options import ConversionOptions
 from tests.support.references import ATLAS, TRAINED, ZARR, run_cli
 
 

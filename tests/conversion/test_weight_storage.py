@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from nemoserve.adapters.base import AdapterBase
 from nemoserve.conversion.cache import Cache
 from nemoserve.conversion.in_memory import read_tensors
-from nemoserve.conversion.model_plan import ConversionOptions, resolve_options
+from nemoserve.conversion.options import ConversionOptions, resolve_options
 from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.errors import CheckpointError, OutputError
 from tests.support.references import ATLAS, BRIDGE, ZARR, Reference

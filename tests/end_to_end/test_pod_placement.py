@@ -6,7 +6,7 @@ import pytest
 import ray
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 
-from nemoserve_ray.hardware import live_nodes
+from nemoserve_ray.cluster_probe import live_nodes
 from nemoserve_ray.model.placement import plan_placement
 from nemoserve_ray.serve_config import models_of
 from tests.kubernetes.manifests import cluster_of, config_of, groups_of, manifest, write_config

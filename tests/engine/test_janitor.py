@@ -20,7 +20,7 @@ engine = subprocess.Popen(["sleep", "600"])
 with open(sys.argv[1], "w+b") as file:
     file.truncate(4096)
     segment = mmap.mmap(file.fileno(), 4096)
-janitor.settle()
+janitor.finish_startup()
 print(engine.pid, flush=True)
 input()
 """

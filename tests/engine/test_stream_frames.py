@@ -46,10 +46,10 @@ async def test_the_first_text_and_the_end_never_wait(engine, handler, endless_jo
 
 
 async def test_a_client_that_leaves_aborts_its_request(engine, handler, endless_join_interval, tmp_path):
-    calls_of_other_tests = set(asgi_call._running)
+    calls_of_other_tests = set(asgi_call._handler_tasks)
     async with aclosing(handler.answer(gated_stream(tmp_path / "gate"))) as frames:
         assert (await anext(frames)).token_ids == [0, 1, 2, 3]
-    await asyncio.gather(*(asgi_call._running - calls_of_other_tests))
+    await asyncio.gather(*(asgi_call._handler_tasks - calls_of_other_tests))
     assert engine.generating == 0
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from nemoserve.adapters.views import AdapterView, State
+from nemoserve.adapters.views import AdapterState, AdapterView
 from nemoserve_ray.model import adapter_feed
 from nemoserve_ray.model.adapter_feed import AdapterFeed
 
@@ -19,7 +19,7 @@ async def test_a_change_counts_as_served_only_once_every_ingress_has_it(monkeypa
     old_at_a = await feed.next_snapshot("a", None, [])
     old_at_b = await feed.next_snapshot("b", None, [])
 
-    feed.publish({"x": AdapterView(State.READY, "v2")})
+    feed.publish({"x": AdapterView(AdapterState.READY, "v2")})
     heard_by_all = asyncio.create_task(feed.until_heard())
     new_at_a = await feed.next_snapshot("a", old_at_a.revision, ["v1"])
     new_at_b = await feed.next_snapshot("b", old_at_b.revision, ["v1"])

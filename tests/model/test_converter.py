@@ -8,7 +8,7 @@ import pytest
 
 from nemoserve import background, convert
 from nemoserve.adapters import catalog
-from nemoserve.adapters.views import State
+from nemoserve.adapters.views import AdapterState
 from nemoserve.config import ModelArgs
 from nemoserve_ray.ingress.models.adapter_directory import AdapterDirectory
 from nemoserve_ray.model import converter as converter_module
@@ -20,7 +20,11 @@ async def ingress(tmp_path, monkeypatch):
     """It follows a Converter whose `adapter_dir` is `tmp_path / "adapters"`."""
     monkeypatch.setattr(converter_module.serve, "get_replica_context", lambda: SimpleNamespace(app_name="m"))
     monkeypatch.setattr(converter_module, "ConversionMetrics", lambda name: SimpleNamespace(count=lambda *labels: None))
-    for module, delay in [(converter_module, "SCAN_INTERVAL_S"), (converter_module, "SETTLE_S"), (catalog, "SETTLE_S")]:
+    for module, delay in [
+        (converter_module, "SCAN_INTERVAL_S"),
+        (converter_module, "STABLE_AFTER_S"),
+        (catalog, "STABLE_AFTER_S"),
+    ]:
         monkeypatch.setattr(module, delay, 0.01)
     monkeypatch.setattr(background, "RESTART_DELAY_S", 0)
     (tmp_path / "adapters").mkdir()
@@ -50,7 +54,7 @@ async def test_scans_go_on_after_their_task_has_failed(ingress, tmp_path, monkey
         patched.setattr(catalog.AdapterCatalog, "views", break_down)
         await until(lambda: "is started again" in caplog.text)
     shutil.copy(LORA.path, tmp_path / "adapters/a.nemo")
-    await until(lambda: ingress.status()[State.READY] == 1)
+    await until(lambda: ingress.status()[AdapterState.READY] == 1)
 
 
 async def test_a_failing_scan_is_in_the_status_for_as_long_as_it_fails(ingress, monkeypatch):

@@ -40,7 +40,7 @@ def make_actor(tmp_path, monkeypatch):
     monkeypatch.setattr(actor_process, "log_to_file", log_to_file)
     monkeypatch.setattr(actor_process, "prepare_environment", lambda threads: None)
     monkeypatch.setattr(group_nodes, "require_folder_on_every_node", nothing)
-    monkeypatch.setattr(engine_actor, "Janitor", lambda: SimpleNamespace(settle=lambda: None))
+    monkeypatch.setattr(engine_actor, "Janitor", lambda: SimpleNamespace(finish_startup=lambda: None))
     return lambda name, **args: EngineActor(ModelArgs(checkpoint="unused", **args), "cuda", name)
 
 

@@ -69,7 +69,9 @@ def test_the_default_config_fits_one_gpu_or_two_cores(device, limit):
     _ingress, *applications = yaml.safe_load((ROOT / "serve_config.yaml").read_text())["applications"]
     models = [ModelArgs(**application["args"]) for application in applications]
     needed = total_resources(
-        plan_placement(model, device).needed for model in models for _ in range(model.autoscaling.most_replicas)
+        plan_placement(model, device).needed
+        for model in models
+        for _ in range(model.autoscaling.effective_max_replicas)
     )
     for name, amount in needed.items():
         assert amount <= limit[name], name

@@ -98,7 +98,7 @@ def catalog_of(stored):
 
 
 def test_an_uploaded_adapter_keeps_its_version_and_its_files(stored, monkeypatch):
-    monkeypatch.setattr(catalog, "SETTLE_S", 0)
+    monkeypatch.setattr(catalog, "STABLE_AFTER_S", 0)
     (version,) = stored.glob("cache/v1/adapters/*/versions/*")
     before = contents(version)
 
@@ -112,7 +112,7 @@ def test_an_uploaded_adapter_keeps_its_version_and_its_files(stored, monkeypatch
 
 def test_an_uploaded_adapter_is_still_served_if_its_replacement_is_broken(stored, monkeypatch):
     """Only the record of its name, which that commit wrote, can say which version it had."""
-    monkeypatch.setattr(catalog, "SETTLE_S", 0)
+    monkeypatch.setattr(catalog, "STABLE_AFTER_S", 0)
     (version,) = stored.glob("cache/v1/adapters/*/versions/*")
     (stored / "adapter_dir/pirate.nemo").write_bytes(b"not an archive" * 100)
 

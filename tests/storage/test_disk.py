@@ -16,15 +16,15 @@ from tests.support.references import TRAINED, ZARR
     ("code", "error", "cause"),
     [(errno.EACCES, ConfigError, "Permission denied"), (errno.EIO, SourceUnavailableError, "Input/output error")],
 )
-def test_a_folder_that_cannot_be_read_is_reported_with_the_cause(subfolder, code, error, cause, failing):
-    with failing(TRAINED.path / subfolder, code), pytest.raises(error, match=cause):
+def test_a_folder_that_cannot_be_read_is_reported_with_the_cause(subfolder, code, error, cause, failing_disk):
+    with failing_disk(TRAINED.path / subfolder, code), pytest.raises(error, match=cause):
         locate(str(TRAINED.path))
 
 
-def test_an_unreadable_lost_and_found_folder_is_ignored(failing, tmp_path):
+def test_an_unreadable_lost_and_found_folder_is_ignored(failing_disk, tmp_path):
     source = TRAINED.unpacked(tmp_path / "volume")
     (source / "lost+found").mkdir()
-    with failing(source / "lost+found", errno.EACCES):
+    with failing_disk(source / "lost+found", errno.EACCES):
         assert locate(str(source)).name == str(source)
 
 

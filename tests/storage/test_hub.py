@@ -97,7 +97,7 @@ def test_a_cache_with_no_listing_still_needs_every_shard(tmp_path, monkeypatch):
         fetch()
 
 
-def test_a_cache_that_cannot_be_read_is_not_called_empty(failing):
+def test_a_cache_that_cannot_be_read_is_not_called_empty(failing_disk):
     folder = fetch()
-    with failing(folder), pytest.raises(SourceUnavailableError, match="Input/output error"):
+    with failing_disk(folder), pytest.raises(SourceUnavailableError, match="Input/output error"):
         location_without_download(MODEL)

@@ -103,6 +103,3 @@ def build_model(args):
 
 def counted(length):
     return "".join(f"{token} " for token in range(length))
-
-
-FakeBackend = FakeEngine  # TEMP

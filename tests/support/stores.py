@@ -49,7 +49,7 @@ class Gate:
 
 
 @pytest.fixture
-def gate():
+def s3_gate():
     """The `Gate` in front of the `s3` fixture's server."""
     from moto.server import DomainDispatcherApplication, create_backend_app
 
@@ -57,11 +57,11 @@ def gate():
 
 
 @pytest.fixture
-def s3(gate, monkeypatch):
+def s3(s3_gate, monkeypatch):
     """A client of an S3 server that has the empty bucket `models`. The environment points nemoserve at it too."""
     import s3fs
 
-    with serve_on_loopback(gate) as url:
+    with serve_on_loopback(s3_gate) as url:
         monkeypatch.setenv("AWS_ENDPOINT_URL", url)
         monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         monkeypatch.setenv("AWS_MAX_ATTEMPTS", str(S3_MAX_ATTEMPTS))
@@ -71,13 +71,13 @@ def s3(gate, monkeypatch):
         client = s3fs.S3FileSystem(use_listings_cache=False)
         client.mkdir("models")
         yield client
-        gate.refuse = lambda request: None
+        s3_gate.refuse = lambda request: None
         client.rm("models", recursive=True)
 
 
 @pytest.fixture
-def failing(monkeypatch):
-    """Within `with failing(folder)`, the disk gives an error for all that is in that folder.
+def failing_disk(monkeypatch):
+    """Within `with failing_disk(folder)`, the disk gives an error for all that is in that folder.
 
     The calls are patched, because taking permissions away would not stop tests that run as root.
     """

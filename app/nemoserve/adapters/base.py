@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import cast
 
-from nemoserve.checkpoint.source import hugging_face_weights
+from nemoserve.checkpoint.file_layouts import hugging_face_weights
 from nemoserve.checkpoint.tokenizers.hugging_face import read_hugging_face
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
 from nemoserve.checkpoint.weights.tensors import Shape

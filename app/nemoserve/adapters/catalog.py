@@ -1,7 +1,8 @@
 """Which version each of a model's adapter names stands for, kept in step with files that people change by hand.
 
-The catalog's owner calls `scan`, `convert_next` and `collect` in turn, and passes `views` on to the ingress. An adapter
-is converted once its files have stopped changing. If a replacement is broken, the last good version is still served.
+The catalog's owner calls `scan`, `convert_next` and `remove_unused_versions` in turn, and passes `views` on to the
+ingress. An adapter is converted once its files have stopped changing. If a replacement is broken, the last good version
+is still served.
 """
 
 import os
@@ -18,7 +19,7 @@ from nemoserve.errors import NemoserveError, UnsupportedError
 from nemoserve.storage.archives import is_archive
 from nemoserve.storage.blobs import Blob
 
-SETTLE_S = 1.5  # Files must have stood still for this long before they are read.
+STABLE_AFTER_S = 1.5  # Files must have stood still for this long before they are read.
 COPY_MAY_STALL_S = 60  # For this long, files that look unfinished are taken for a copy under way.
 RETRY_S = 10  # The wait after a fault that is not the adapter's.
 
@@ -36,7 +37,7 @@ class _Entry:
     sources: list[AdapterSource] = field(default_factory=list)
     stamp: str = ""  # The stamps of the sources.
     changed_at: float = 0
-    stable: bool = False  # Whether the files have stood still for `SETTLE_S`.
+    stable: bool = False  # Whether the files have stood still for `STABLE_AFTER_S`.
     scan_error: str | None = None  # Why the last scan could not look at the files.
 
     # What came of converting the present files.
@@ -122,7 +123,7 @@ class AdapterCatalog:
         if stamp != entry.stamp:
             is_converted = entry.record is not None and entry.record.stamp == stamp
             self._entries[name] = _Entry(entry.record, sources, stamp, changed_at=now, attempted=is_converted)
-        elif now - entry.changed_at >= SETTLE_S:
+        elif now - entry.changed_at >= STABLE_AFTER_S:
             entry.stable = True
             if entry.retry_at is not None and now >= entry.retry_at:
                 entry.attempted = False
@@ -229,7 +230,7 @@ class AdapterCatalog:
             return AdapterView(AdapterState.UNAVAILABLE, error=entry.scan_error or entry.conversion_error)
         return AdapterView(AdapterState.BROKEN if is_broken else AdapterState.ARRIVING, error=entry.conversion_error)
 
-    def collect(self, in_use: Collection[str]) -> None:
+    def remove_unused_versions(self, in_use: Collection[str]) -> None:
         """Remove the versions that no name stands for and no request runs on, here or in any other process."""
         with self.lock:
             self._requeue_lost_versions()

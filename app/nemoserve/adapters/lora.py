@@ -7,7 +7,7 @@ from typing import NamedTuple, SupportsFloat, cast
 
 from nemoserve.adapters.base import AdapterBase
 from nemoserve.checkpoint.prompts import PromptFormat
-from nemoserve.checkpoint.training_config import number
+from nemoserve.checkpoint.setting_types import number
 from nemoserve.checkpoint.weights.tensors import LazyTensor
 from nemoserve.errors import UnsupportedError
 from nemoserve.json_types import JsonObject
@@ -24,7 +24,7 @@ class Pair(NamedTuple):
 class Lora:
     """An adapter whose settings have been read, and whose matrices have been found but not read yet."""
 
-    kind: str  # What trained it: "PEFT", or the dialect of its training config, such as "NeMo 2".
+    dialect: str  # What trained it: "PEFT", or the dialect of its training config, such as "NeMo 2".
     rank: int
     scale: float
     pairs: dict[str, Pair]  # By the name of the base's module.
@@ -32,7 +32,7 @@ class Lora:
     prompt: PromptFormat  # Its template never spells BOS, which the base's tokenizer might not read as a token.
     sources: dict[str, list[str]]  # For each tensor of the source, the modules that it went into.
     dropped: dict[str, str]  # For each tensor of the source that was left out, the reason.
-    stored: list[Pair]  # The matrices as the source has them, before any splitting or joining.
+    source_pairs: list[Pair]  # The matrices as the source has them, before any splitting or joining.
 
     def check_against(self, base: AdapterBase) -> None:
         """Refuse the adapter unless each of its pairs is for a layer that the base has, and fits that layer's shape."""

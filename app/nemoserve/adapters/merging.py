@@ -18,7 +18,7 @@ def plan_merge(plan: ModelPlan, lora: Lora) -> ModelPlan:
         dropped=plan.weights.dropped | {f"adapter: {key}": reason for key, reason in lora.dropped.items()},
         claims=plan.weights.claims | {f"adapter: {key}": modules for key, modules in lora.sources.items()},
     )
-    plan.settings.choose("merged adapter", {"dialect": lora.kind, "rank": lora.rank}, "given")
+    plan.training_config.choose("merged adapter", {"dialect": lora.dialect, "rank": lora.rank}, "given")
     return replace(plan, weights=weights, prompt=_merged_prompt_format(plan.prompt, lora.prompt))
 
 

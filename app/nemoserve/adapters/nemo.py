@@ -37,7 +37,7 @@ def read_nemo_lora(checkpoint: OpenCheckpoint, config: TrainingConfig, base: Ada
     tp_size = config.get(count, "tensor_model_parallel_size", default=1)
     pp_size = config.get(count, "pipeline_model_parallel_size", default=1)
     # Half the stages would pass for an adapter on half the layers, so the recorded sizes have to be met.
-    inventory = checkpoint.weights(RankLayout(model.layers, model.mlp.gated, recorded=(tp_size, pp_size)))
+    inventory = checkpoint.weights(RankLayout(model.layers, model.mlp.gated, min_ranks_and_stages=(tp_size, pp_size)))
     _check_tokenizer(checkpoint, config, base)
 
     pairs: dict[str, Pair] = {}
@@ -56,7 +56,7 @@ def read_nemo_lora(checkpoint: OpenCheckpoint, config: TrainingConfig, base: Ada
     # vLLM has one rank and one scale for a whole adapter.
     highest_rank = max((pair.a.shape[0] for pair in pairs.values()), default=rank)
     return Lora(
-        kind=config.dialect,
+        dialect=config.dialect,
         rank=highest_rank,
         scale=alpha / rank,
         pairs={name: pad_to_rank(pair, highest_rank) for name, pair in pairs.items()},
@@ -64,7 +64,7 @@ def read_nemo_lora(checkpoint: OpenCheckpoint, config: TrainingConfig, base: Ada
         prompt=read_prompt_format(config, spell_bos=False),
         sources=dict(sources),
         dropped=inventory.dropped,
-        stored=stored,
+        source_pairs=stored,
     )
 
 

@@ -7,8 +7,8 @@ from collections import defaultdict
 
 from nemoserve.adapters.lora import Lora, Pair, not_plain_lora, read_alpha
 from nemoserve.checkpoint.prompts import PromptFormat
+from nemoserve.checkpoint.setting_types import count
 from nemoserve.checkpoint.tokenizers.hugging_face import read_chat_template
-from nemoserve.checkpoint.training_config import count
 from nemoserve.checkpoint.weights.tensors import LazyTensor, dense_tensor
 from nemoserve.checkpoint.weights.torch_save import TorchFile
 from nemoserve.conversion.shards import DTYPE_CODES, read_shard
@@ -55,7 +55,7 @@ def read_peft(files: Tree) -> Lora:
         prompt = _read_prompt_format(files)
     pairs = _pair_up(_read_tensors(files))
     return Lora(
-        kind="PEFT",
+        dialect="PEFT",
         rank=rank,
         scale=scale,
         pairs=pairs,
@@ -63,7 +63,7 @@ def read_peft(files: Tree) -> Lora:
         prompt=prompt,
         sources={tensor.key: [module] for module, pair in pairs.items() for tensor in pair},
         dropped={},
-        stored=list(pairs.values()),
+        source_pairs=list(pairs.values()),
     )
 
 

@@ -15,7 +15,8 @@ from nemoserve.checkpoint.training_config import TrainingConfig
 from nemoserve.conversion.hf_files import to_json
 from nemoserve.conversion.manifest import Provenance
 from nemoserve.conversion.mapping import MappedWeights, TargetTensor
-from nemoserve.conversion.model_plan import ConversionOptions, read_training_config
+from nemoserve.conversion.model_plan import read_training_config
+from nemoserve.conversion.options import ConversionOptions
 from nemoserve.conversion.plan import ConversionPlan
 from nemoserve.conversion.shards import Shard
 from nemoserve.errors import ConfigError, UnsupportedError
@@ -27,7 +28,7 @@ class AdapterPlan(ConversionPlan):
 
     options: ConversionOptions
     lora: Lora
-    settings: TrainingConfig | None  # PEFT records no training config.
+    training_config: TrainingConfig | None  # PEFT records no training config.
 
     @property
     def shards(self) -> list[Shard]:
@@ -39,7 +40,7 @@ class AdapterPlan(ConversionPlan):
         return {peft.CONFIG_FILE: to_json(self.lora.peft_config), peft.PROMPT_FILE: to_json(prompt)}
 
     def provenance(self) -> Provenance:
-        return {"adapter": {"dialect": self.lora.kind, "rank": self.lora.rank}, "options": self.options.record()}
+        return {"adapter": {"dialect": self.lora.dialect, "rank": self.lora.rank}, "options": self.options.record()}
 
 
 def plan_adapter(
@@ -66,7 +67,7 @@ def plan_adapter(
         remote=any(blob.remote for blob in checkpoint.files.values()),
         options=options,
         lora=lora,
-        settings=training_config,
+        training_config=training_config,
     )
 
 

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from nemoserve.checkpoint.source import MAX_DEPTH, CheckpointSource, choose, locate, stamps, store_of
+from nemoserve.checkpoint.source import MAX_FOLDER_DEPTH, CheckpointSource, locate, locate_in_tree
 from nemoserve.conversion.manifest import digest_of
 from nemoserve.errors import ConfigError, NemoserveError, OutputError, SourceUnavailableError
 from nemoserve.storage import hub
-from nemoserve.storage.blobs import Blob, Tree
+from nemoserve.storage.blobs import Blob, Tree, stamps
 from nemoserve.storage.faults import AccessRefusedError
+from nemoserve.storage.locations import store_of
 
 # These errors come from a disk, a store or their permissions. They say nothing about the adapter, and may pass.
 NOT_THE_ADAPTERS_FAULT = (SourceUnavailableError, AccessRefusedError, OutputError)
@@ -41,7 +42,7 @@ class AdapterSource:
             return CheckpointSource(self.location, self.content)
         if self.configured or self.content is None:
             return locate(self.location)
-        return choose(self.location, self.content)
+        return locate_in_tree(self.location, self.content)
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def _configured_source(location: str) -> AdapterSource:
     try:
         if not hub.parse_hub_path(location):
             store, location = store_of(location)
-            content = store.file(location) or store.tree(location, MAX_DEPTH) or None
+            content = store.file(location) or store.tree(location, MAX_FOLDER_DEPTH) or None
     except NOT_THE_ADAPTERS_FAULT as fault:
         return AdapterSource(location, None, configured=True, fault=fault)
     except ConfigError:  # A malformed address. Locating the source says so.
@@ -111,7 +112,7 @@ def _sources_in(folder: str) -> Iterator[tuple[str, AdapterSource]]:
     faults = dict(listing.faults)
     for entry in filter(_may_be_an_adapter, listing.folders):
         try:
-            files = store.tree(f"{root}/{entry}", MAX_DEPTH)
+            files = store.tree(f"{root}/{entry}", MAX_FOLDER_DEPTH)
         except NOT_THE_ADAPTERS_FAULT as fault:
             faults[entry] = fault
             continue

@@ -22,7 +22,7 @@ from nemoserve.adapters.planning import plan_adapter
 from nemoserve.adapters.values import require_finite
 from nemoserve.checkpoint.source import CheckpointSource
 from nemoserve.conversion.manifest import digest_of, may_be_garbled
-from nemoserve.conversion.model_plan import ConversionOptions
+from nemoserve.conversion.options import ConversionOptions
 from nemoserve.conversion.writing import write_plan
 from nemoserve.errors import CheckpointError, UnsupportedError
 from nemoserve.storage.disk import LocalStore

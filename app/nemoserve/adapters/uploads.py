@@ -5,9 +5,10 @@ from pathlib import Path
 
 from nemoserve.adapters.catalog import AdapterCatalog
 from nemoserve.adapters.sources import AdapterSource
-from nemoserve.checkpoint.source import CheckpointSource, store_of
+from nemoserve.checkpoint.source import CheckpointSource
 from nemoserve.errors import CheckpointError, ConfigError, RefusedError, UnsupportedError
 from nemoserve.storage.blobs import local_blob
+from nemoserve.storage.locations import store_of
 from nemoserve.storage.publishing import remove_abandoned, writing_to
 
 _UPLOAD_PREFIX = ".upload-"  # Scans pass over hidden names.

@@ -20,7 +20,7 @@ def require_finite(lora: Lora, dtype: str) -> None:
     """
     tensors: list[LazyTensor] = []
     scales: list[float] = []
-    for pair in lora.stored:
+    for pair in lora.source_pairs:
         tensors += [pair.a, pair.b]
         scales += [1.0, lora.scale]
     with ThreadPoolExecutor(_READERS) as pool:

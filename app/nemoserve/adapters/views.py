@@ -26,6 +26,3 @@ class AdapterView(NamedTuple):
     def usable(self) -> bool:
         """Whether a request for it can be answered, at once or after its conversion."""
         return self.state in (AdapterState.READY, AdapterState.QUEUED)
-
-
-State = AdapterState  # TEMP

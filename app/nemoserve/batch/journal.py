@@ -13,9 +13,9 @@ from blake3 import blake3
 from nemoserve.batch.index import LineIndex, RecordSpan
 from nemoserve.batch.lines import Line, is_error_record, position_of, read_lines
 from nemoserve.batch.wrong_formats import FormatCheck
-from nemoserve.conversion.writing import durable_file, writing_to
 from nemoserve.errors import ConfigError, OutputError
 from nemoserve.storage.addresses import is_address
+from nemoserve.storage.publishing import durable_file, writing_to
 
 FORMAT_VERSION = 1
 _START_OVER = "Choose another output, or add --restart to discard this one."

@@ -188,13 +188,3 @@ def _files_to_fetch(names: list[str], accept_hugging_face: bool) -> list[str]:
 
 def _is_at_or_under(name: str, path: str) -> bool:
     return not path or name == path or name.startswith(f"{path}/")
-
-
-MAX_DEPTH = MAX_FOLDER_DEPTH  # TEMP
-choose = locate_in_tree  # TEMP
-without_download = location_without_download  # TEMP
-from nemoserve.checkpoint.file_layouts import MODULE_FILE as MODULE_FILE  # TEMP  # noqa
-from nemoserve.checkpoint.file_layouts import hugging_face_weights as hugging_face_weights  # TEMP  # noqa
-from nemoserve.checkpoint.file_layouts import is_hugging_face as is_hugging_face  # TEMP  # noqa
-from nemoserve.storage.blobs import stamps as stamps  # TEMP  # noqa
-from nemoserve.storage.locations import store_of as store_of  # TEMP  # noqa

@@ -148,10 +148,3 @@ def _refuse_deep_nesting(events: Iterable[yaml.Event]) -> None:
             depth -= 1
         if depth > _MAX_NESTING:
             raise yaml.YAMLError("it is nested too deeply")
-
-
-from nemoserve.checkpoint.setting_types import count as count  # TEMP  # noqa
-from nemoserve.checkpoint.setting_types import flag as flag  # TEMP  # noqa
-from nemoserve.checkpoint.setting_types import number as number  # TEMP  # noqa
-from nemoserve.checkpoint.setting_types import text as text  # TEMP  # noqa
-from nemoserve.checkpoint.setting_types import texts as texts  # TEMP  # noqa

@@ -4,7 +4,7 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
-from nemoserve.cli.common import print_table, size_text
+from nemoserve.cli.printing import print_table, size_text
 from nemoserve.config import cache_root
 from nemoserve.conversion.cache import Cache
 from nemoserve.conversion.pruning import CacheEntry

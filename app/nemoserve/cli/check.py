@@ -19,7 +19,7 @@ from nemoserve.engine.devices import installed_device, resolve_device
 from nemoserve.errors import ConfigError
 from nemoserve.json_types import JsonObject
 from nemoserve_ray.hardware import Hardware, cluster_to_join, find_hardware
-from nemoserve_ray.model.placement import describe, plan_placement
+from nemoserve_ray.model.placement import describe_resources, plan_placement
 from nemoserve_ray.serve_config import models_of, read_serve_config
 
 _FOR_CLUSTER_HINT = "If this config is for a cluster, `nemoserve check --for-cluster` skips what only the cluster has."
@@ -121,9 +121,9 @@ def _check_capacity(
         device, checkpoint = checked_models[name]
         assert device, "a model with no device is a mistake, and then capacity is not checked"
         placements[name] = plan_placement(args, device, hardware.nodes)
-        replicas = f"{args.autoscaling.min_replicas} to {args.autoscaling.most_replicas} replicas"
+        replicas = f"{args.autoscaling.min_replicas} to {args.autoscaling.effective_max_replicas} replicas"
         layout = f"TP {args.tensor_parallel_size} x PP {args.pipeline_parallel_size} on {device}"
-        print(f"{name}: {layout}, {replicas} of {describe(placements[name].needed)}")
+        print(f"{name}: {layout}, {replicas} of {describe_resources(placements[name].needed)}")
         if checkpoint.shape:
             check_memory(args, device, checkpoint.shape, hardware, findings.about(name))
         else:

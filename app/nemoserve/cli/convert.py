@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from nemoserve.cli.common import conversion_flags, refuse_serve_config
+from nemoserve.cli.checkpoint_arguments import conversion_flags, refuse_serve_config
 from nemoserve.cli.progress_bar import progress_bar
 from nemoserve.local.conversion import convert
 

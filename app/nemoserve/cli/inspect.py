@@ -63,7 +63,7 @@ def run(arguments: Namespace) -> None:
     try:
         refuse_serve_config(arguments.checkpoint)
         options = resolve_options(**conversion_flags(arguments))
-        job = ConversionJob.of(arguments.checkpoint, arguments.base, None)
+        job = ConversionJob.from_locations(arguments.checkpoint, arguments.base, None)
         plan = job.plan(options, for_listing=True)
     except NemoserveError as error:
         if arguments.json:
@@ -94,7 +94,7 @@ def _describe_model(checkpoint: str, plan: ModelPlan) -> ModelReport:
         converts=True,
         family=plan.family.name,
         task=plan.task,
-        dialect=plan.settings.dialect,
+        dialect=plan.training_config.dialect,
         weights=plan.weight_format,
         tokenizer=plan.tokenizer.kind,
         parameters=sum(math.prod(target.shape) for target in plan.weights.targets),
@@ -116,7 +116,7 @@ def _describe_adapter(checkpoint: str, plan: AdapterPlan) -> AdapterReport:
     return AdapterReport(
         checkpoint=checkpoint,
         converts=True,
-        adapter=lora.kind,
+        adapter=lora.dialect,
         rank=lora.rank,
         scale=lora.scale,
         modules=dict(Counter(module_kinds)),

@@ -3,9 +3,10 @@
 from argparse import Namespace
 from pathlib import Path
 
-from nemoserve.cli.common import conversion_flags, refuse_serve_config, size_text
+from nemoserve.cli.checkpoint_arguments import conversion_flags, refuse_serve_config
+from nemoserve.cli.printing import size_text
 from nemoserve.cli.progress_bar import progress_bar
-from nemoserve.conversion.model_plan import resolve_options
+from nemoserve.conversion.options import resolve_options
 from nemoserve.local.conversion import verify
 from nemoserve.local.conversion_job import ConversionJob
 
@@ -14,7 +15,7 @@ def run(arguments: Namespace) -> None:
     refuse_serve_config(arguments.checkpoint)
     requested = resolve_options(**conversion_flags(arguments))
     with progress_bar("comparing") as progress:
-        job = ConversionJob.of(arguments.checkpoint, arguments.base, arguments.merge)
+        job = ConversionJob.from_locations(arguments.checkpoint, arguments.base, arguments.merge)
         plan = verify(job, Path(arguments.out).expanduser(), requested, progress)
 
     tensors = f"{len(plan.weights.targets)} tensors ({size_text(plan.weight_bytes)})"

@@ -20,7 +20,8 @@ from nemoserve.conversion.cache_layout import CacheLayout
 from nemoserve.conversion.in_memory import write_without_weights
 from nemoserve.conversion.manifest import build_manifest, digest_of, may_be_garbled
 from nemoserve.conversion.mirroring import write_mirror
-from nemoserve.conversion.model_plan import ConversionOptions, ModelPlan, plan_model, require_options_suit_hugging_face
+from nemoserve.conversion.model_plan import ModelPlan, plan_model
+from nemoserve.conversion.options import ConversionOptions, require_options_suit_hugging_face
 from nemoserve.conversion.progress import Progress
 from nemoserve.conversion.pruning import CacheEntry, list_entries, prune_cache
 from nemoserve.conversion.source_records import SourceRecord, read_source_record, source_key, write_source_record
@@ -198,6 +199,3 @@ def _read_weights_digest(plan: ModelPlan) -> str:
         for target, data in slices:
             digests[target.name].update(data)
     return digest_of({name: digest.hexdigest() for name, digest in digests.items()})
-
-
-from nemoserve.conversion.cache_layout import LAYOUT as LAYOUT  # TEMP  # noqa

@@ -11,13 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypedDict, cast
 
-from nemoserve.checkpoint.source import CheckpointSource, locate, stamps
+from nemoserve.checkpoint.source import CheckpointSource, locate
 from nemoserve.conversion.hf_files import to_json
 from nemoserve.conversion.manifest import MANIFEST_FILE, RecordedOptions, build_manifest, digest_of
 from nemoserve.conversion.mapping import TargetTensor
-from nemoserve.conversion.model_plan import ConversionOptions, ModelPlan, plan_model, tokenizer_at
+from nemoserve.conversion.model_plan import ModelPlan, plan_model
+from nemoserve.conversion.options import ConversionOptions, tokenizer_at
 from nemoserve.conversion.streaming import TensorSlice, stream_weights, take_tensor
 from nemoserve.errors import CheckpointError, OutputError
+from nemoserve.storage.blobs import stamps
 from nemoserve.storage.publishing import write_durable_files
 
 SOURCE_FILE = "source.json"
@@ -111,6 +113,3 @@ def _absolute_if_local(location: str) -> str:
     """A worker has another working directory, and perhaps another home."""
     path = os.path.expanduser(location)
     return os.path.abspath(path) if os.path.exists(path) else location
-
-
-reads_its_source = leaves_weights_in_checkpoint  # TEMP

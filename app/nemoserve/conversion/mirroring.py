@@ -4,7 +4,8 @@ from pathlib import Path
 
 from blake3 import blake3
 
-from nemoserve.checkpoint.source import MODULE_FILE, CheckpointSource
+from nemoserve.checkpoint.file_layouts import MODULE_FILE
+from nemoserve.checkpoint.source import CheckpointSource
 from nemoserve.conversion.manifest import NAME_DIGEST_BYTES
 from nemoserve.storage.blobs import Blob, Tree
 from nemoserve.storage.publishing import durable_file, require_space

@@ -39,7 +39,7 @@ class ModelPlan(ConversionPlan):
     """The plan for converting a whole model, with all that was found out about it on the way."""
 
     options: ConversionOptions
-    settings: TrainingConfig
+    training_config: TrainingConfig
     weight_format: str
     model: Architecture
     family: Family
@@ -70,7 +70,7 @@ class ModelPlan(ConversionPlan):
         """Each value that the conversion goes by and its origin, in the order in which they were chosen."""
         return {
             name: RecordedChoice(value=choice.value, origin=choice.origin)
-            for name, choice in self.settings.choices.items()
+            for name, choice in self.training_config.choices.items()
         }
 
     @cached_property
@@ -88,7 +88,7 @@ class ModelPlan(ConversionPlan):
             "family": self.family.name,
             "task": self.task,
             "source": {
-                "dialect": self.settings.dialect,
+                "dialect": self.training_config.dialect,
                 "weights": self.weight_format,
                 "tokenizer": self.tokenizer.kind,
             },
@@ -129,7 +129,7 @@ def plan_model(
         weights=map_weights(inventory, model, family, tokenizer.size, options.dtype),
         remote=any(file.remote for file in checkpoint.files.values()),
         options=options,
-        settings=config,
+        training_config=config,
         weight_format=inventory.format,
         model=model,
         family=family,
@@ -151,9 +151,3 @@ def _check_vocabulary(tokenizer: Tokenizer, rows: int, config: TrainingConfig) -
             "trained with it or a shard is missing. Give the right one by `--tokenizer`."
         )
     config.choose("vocabulary", tokenizer.size, f"the tokenizer's; {padding} padding rows are cut")
-
-
-from nemoserve.conversion.options import ConversionOptions as ConversionOptions  # TEMP  # noqa
-from nemoserve.conversion.options import require_options_suit_hugging_face as require_options_suit_hugging_face  # TEMP  # noqa
-from nemoserve.conversion.options import resolve_options as resolve_options  # TEMP  # noqa
-from nemoserve.conversion.options import tokenizer_at as tokenizer_at  # TEMP  # noqa

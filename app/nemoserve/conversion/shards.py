@@ -90,7 +90,3 @@ def read_shard(file: Blob) -> dict[str, StoredTensor]:
         start, end = entry["data_offsets"]
         tensors[name] = StoredTensor(entry["dtype"], tuple(entry["shape"]), file.part(data_start + start, end - start))
     return tensors
-
-
-lay_out = split_into_shards  # TEMP
-index_document = shard_index  # TEMP

@@ -8,11 +8,12 @@ import json
 from pathlib import Path
 from typing import TypedDict, cast
 
-from nemoserve.checkpoint.source import CheckpointSource, stamps
+from nemoserve.checkpoint.source import CheckpointSource
 from nemoserve.config import WeightStorage
 from nemoserve.conversion.manifest import digest_of
 from nemoserve.conversion.mirroring import files_to_mirror
-from nemoserve.conversion.model_plan import ConversionOptions
+from nemoserve.conversion.options import ConversionOptions
+from nemoserve.storage.blobs import stamps
 from nemoserve.storage.publishing import publish_text
 
 # Raise it when a correction changes what the same source converts to, so that sources are looked at afresh.

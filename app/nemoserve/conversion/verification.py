@@ -8,7 +8,7 @@ import orjson
 from blake3 import blake3
 
 from nemoserve.conversion.manifest import MANIFEST_FILE, build_manifest, read_manifest
-from nemoserve.conversion.model_plan import ConversionOptions
+from nemoserve.conversion.options import ConversionOptions
 from nemoserve.conversion.plan import ConversionPlan
 from nemoserve.conversion.progress import Progress, ProgressCounter
 from nemoserve.conversion.shards import DTYPE_CODES, Shard, StoredTensor, read_shard

@@ -40,8 +40,3 @@ def _write_shards(plan: ConversionPlan, folder: Path, counter: ProgressCounter) 
                         counter.advance(len(data))
                     tensor_digests[target.name] = digest.hexdigest()
     return tensor_digests
-
-
-from nemoserve.conversion.progress import Progress as Progress  # TEMP  # noqa
-from nemoserve.storage.publishing import durable_file as durable_file  # TEMP  # noqa
-from nemoserve.storage.publishing import writing_to as writing_to  # TEMP  # noqa

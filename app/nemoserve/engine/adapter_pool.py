@@ -133,6 +133,3 @@ class AdapterPool:
     async def _unload(self, version: str) -> None:
         del self._loaded[version]
         await self._loader.unload_adapter(version)
-
-
-Loader = AdapterLoader  # TEMP

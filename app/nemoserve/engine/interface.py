@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 
 from starlette.types import ASGIApp
 
-from nemoserve.engine.adapter_pool import Loader
+from nemoserve.engine.adapter_pool import AdapterLoader
 from nemoserve.engine.options import EngineSpec
-from nemoserve.engine.supervision.watchdog import Watched
+from nemoserve.engine.supervision.watchdog import WatchedEngine
 from nemoserve.protocol.calls import EngineStats
 
 
@@ -18,7 +18,7 @@ class EngineProcess(NamedTuple):
     pid: int
 
 
-class Engine(Watched, Loader, Protocol):
+class Engine(WatchedEngine, AdapterLoader, Protocol):
     """A running engine, with the OpenAI-compatible app that answers its requests."""
 
     app: ASGIApp

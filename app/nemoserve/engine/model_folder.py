@@ -9,8 +9,8 @@ from nemoserve.adapters.sources import conflict_message, list_sources
 from nemoserve.adapters.store import AdapterStore
 from nemoserve.config import ModelArgs, cache_root
 from nemoserve.conversion.cache import Cache, PreparedModel
-from nemoserve.conversion.model_plan import ConversionOptions, resolve_options
-from nemoserve.conversion.writing import Progress
+from nemoserve.conversion.options import ConversionOptions, resolve_options
+from nemoserve.conversion.progress import Progress
 from nemoserve.engine.devices import resolve_device
 from nemoserve.errors import ConfigError, did_you_mean
 from nemoserve.protocol.calls import AdapterRef

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nemoserve.config import LORA_RANKS, Device, ModelArgs, cache_root
 from nemoserve.conversion.hf_files import TEMPLATE_FILE
-from nemoserve.conversion.in_memory import reads_its_source
+from nemoserve.conversion.in_memory import leaves_weights_in_checkpoint
 from nemoserve.conversion.manifest import read_manifest
 from nemoserve.engine.sizing.kv_cache import SPARE_TOKENS
 from nemoserve.engine.sizing.model_shape import ModelShape
@@ -40,7 +40,7 @@ class EngineSpec:
     environment: dict[str, str]  # Defaults: a variable that the node sets itself wins.
     trusts_templates: bool = False  # Whether a client may send a chat template.
     input_prefixes: dict[str, str] = field(default_factory=dict)  # By `input_type`. They override the model's own.
-    pairs_texts: bool = False  # Whether the model's template joins a query and a passage, as a reranker's does.
+    is_reranker: bool = False  # Whether the model's template joins a query and a passage, as a reranker's does.
     device: Device = "cpu"
 
     @property
@@ -71,7 +71,7 @@ def engine_spec(
         environment=_environment(args, device),
         trusts_templates=bool(args.engine.get("trust_request_chat_template")),
         input_prefixes=args.input_prefixes.model_dump(exclude_none=True),
-        pairs_texts=is_reranker,
+        is_reranker=is_reranker,
         device=device,
     )
 
@@ -146,7 +146,7 @@ def _fixed_options(args: ModelArgs, device: Device, folder: Path, stage_bundles:
         "distributed_executor_backend": _executor_backend(args, device, stage_bundles),
         "worker_extension_cls": _WORKER_EXTENSION,
     }
-    if reads_its_source(folder):
+    if leaves_weights_in_checkpoint(folder):
         options["load_format"] = LOAD_FORMAT
     return options
 

@@ -11,6 +11,3 @@ def initialize_vector_math() -> None:
 
     for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh, torch.erf):
         function(torch.ones(1, dtype=torch.float32, device="cpu"))
-
-
-settle_vector_math = initialize_vector_math  # TEMP

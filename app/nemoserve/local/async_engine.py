@@ -8,14 +8,14 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypedDict, Unpack
 
-from nemoserve.checkpoint.source import is_hugging_face
+from nemoserve.checkpoint.file_layouts import is_hugging_face
 from nemoserve.config import ModelArgs
 from nemoserve.errors import ArgumentError, ConfigError, EngineError, did_you_mean
 from nemoserve.local import encoding
 from nemoserve.local.encoding import PerPrompt, PoolingOptions
 from nemoserve.local.model import LocalModel, local_args
 from nemoserve.protocol.calls import EngineStats
-from nemoserve.protocol.completions import pieces
+from nemoserve.protocol.completions import complete_row
 from nemoserve.protocol.sampling import Completion, Row, Sampling
 
 Prompt = str | Sequence[int]
@@ -114,7 +114,7 @@ class AsyncEngine:
         Leaving the loop, or cancelling the task, aborts the request.
         """
         row = self._row(prompt, max_new_tokens, options)
-        async with aclosing(pieces(self._model.ask, row, streamed=streaming)) as stream:
+        async with aclosing(complete_row(self._model.ask, row, streamed=streaming)) as stream:
             async for piece in stream:
                 if piece.text or not streaming:
                     yield piece.text
@@ -125,7 +125,7 @@ class AsyncEngine:
         """Starts what `generate` would, and returns its id for `get_response` and `abort`."""
         model = self._model
         row = self._row(prompt, max_new_tokens, options)
-        stream = pieces(model.ask, row, streamed=streaming, with_ids=True)
+        stream = complete_row(model.ask, row, streamed=streaming, with_ids=True)
         responses: asyncio.Queue[Completion | BaseException] = asyncio.Queue()
         request_id = next(self._request_ids)
         self._requests[request_id] = _Request(asyncio.create_task(_fill_queue(responses, stream)), responses)
@@ -208,7 +208,7 @@ def _sampling(max_new_tokens: int, options: GenerateOptions) -> Sampling:
     sampling_options = {name: value for name, value in options.items() if name != "adapter"}
     sampling_options["max_new_tokens"] = max_new_tokens
     is_greedy = all(sampling_options.get(name) is None for name in ("temperature", "top_k", "top_p"))
-    return Sampling.of(sampling_options, top_k=_GREEDY_TOP_K if is_greedy else _UNLIMITED_TOP_K)
+    return Sampling.from_options(sampling_options, top_k=_GREEDY_TOP_K if is_greedy else _UNLIMITED_TOP_K)
 
 
 async def _fill_queue(

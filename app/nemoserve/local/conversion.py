@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from nemoserve.conversion.model_plan import ConversionOptions, resolve_options
+from nemoserve.conversion.options import ConversionOptions, resolve_options
 from nemoserve.conversion.output import staged_output
 from nemoserve.conversion.plan import ConversionPlan
 from nemoserve.conversion.progress import Progress
@@ -42,7 +42,7 @@ def convert(
     options = resolve_options(
         dtype=dtype, model_type=model_type, tokenizer=tokenizer, training_config=training_config, overrides=overrides
     )
-    job = ConversionJob.of(os.fspath(checkpoint), base, merge)
+    job = ConversionJob.from_locations(os.fspath(checkpoint), base, merge)
     if job.has_input_at(folder):
         raise OutputError(f"{folder} is also an input, and would be replaced. Choose another folder.")
     with staged_output(folder) as staging:

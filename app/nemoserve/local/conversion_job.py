@@ -8,7 +8,8 @@ from nemoserve.adapters.lora import Lora
 from nemoserve.adapters.merging import plan_merge
 from nemoserve.adapters.planning import AdapterPlan, plan_adapter
 from nemoserve.checkpoint.source import CheckpointSource, locate
-from nemoserve.conversion.model_plan import ConversionOptions, plan_model, require_options_suit_hugging_face
+from nemoserve.conversion.model_plan import plan_model
+from nemoserve.conversion.options import ConversionOptions, require_options_suit_hugging_face
 from nemoserve.conversion.plan import ConversionPlan
 from nemoserve.errors import ConfigError
 from nemoserve.storage.blobs import Blob
@@ -23,7 +24,9 @@ class ConversionJob:
     merge: CheckpointSource | None = None  # An adapter to fold into `source`.
 
     @classmethod
-    def of(cls, checkpoint: str | Path, base: str | Path | None, merge: str | Path | None) -> "ConversionJob":
+    def from_locations(
+        cls, checkpoint: str | Path, base: str | Path | None, merge: str | Path | None
+    ) -> "ConversionJob":
         """Find the files at the locations that the user gave."""
         if base and merge:
             raise ConfigError("--base converts an adapter, and --merge converts a model. Give one of them.")
@@ -74,8 +77,8 @@ def _plan_adapter_of(
     require_options_suit_hugging_face(base_source, replace(base_options, overrides={}))
     base = AdapterBase.from_files(base_source.name, base_source.content)
     plan = plan_adapter(adapter_source, base, options, scratch)
-    if plan.settings:
-        plan.settings.refuse_unused_overrides(besides=base.overrides)
+    if plan.training_config:
+        plan.training_config.refuse_unused_overrides(besides=base.overrides)
     else:  # Neither the base nor the adapter has a setting that could be corrected.
         require_options_suit_hugging_face(base_source, base_options)
     return plan

@@ -11,7 +11,7 @@ from nemoserve.errors import ArgumentError, did_you_mean
 from nemoserve.json_types import JsonObject
 from nemoserve.local.model import LocalModel
 from nemoserve.protocol.calls import whole_answer
-from nemoserve.protocol.completions import checked
+from nemoserve.protocol.completions import require_success
 
 T = TypeVar("T")
 PerPrompt: TypeAlias = T | Sequence[T | None] | None  # Given once for all prompts, or as a list with one for each.
@@ -124,7 +124,7 @@ def _checked_params(params: object, known: Sequence[str]) -> Mapping[str, object
 
 async def _send(model: LocalModel, route: _Route, request: _Request) -> object:
     status, answer = await whole_answer(model.ask(route.path, request.body, request.adapter))
-    results = checked(orjson.loads(answer), status)["data"]
+    results = require_success(orjson.loads(answer), status)["data"]
     if len(results) != 1:
         raise ArgumentError("A prompt is one text, one list of token ids or one list of messages.")
     return results[0][route.result_key]

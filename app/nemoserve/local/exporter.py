@@ -15,11 +15,11 @@ from nemoserve.errors import ArgumentError, EngineError, NotOfferedError
 from nemoserve.json_types import JsonObject
 from nemoserve.local.loop_thread import LoopThread
 from nemoserve.local.model import LocalModel, local_args
-from nemoserve.protocol.completions import progress
+from nemoserve.protocol.completions import complete_rows
 from nemoserve.protocol.sampling import Completion, Row, Sampling
 from nemoserve.protocol.triton import arrays, schema
 from nemoserve.protocol.triton.replies import output_tensors
-from nemoserve.protocol.triton.rows import BASE_UID, adapter_of, read_rows
+from nemoserve.protocol.triton.rows import BASE_UID, adapter_for_uid, read_rows
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -178,10 +178,10 @@ class vLLMExporter:
         rows = []
         for index, text in enumerate(input_texts):
             own_options = {"stop_words_list": stop_words[index], "bad_words_list": bad_words[index]}
-            rows.append(Row(str(text), Sampling.of(shared_options | own_options), adapters[index]))
+            rows.append(Row(str(text), Sampling.from_options(shared_options | own_options), adapters[index]))
 
         extras = _ExtraOutputs(output_log_probs, output_generation_logits, output_context_logits)
-        updates = engine.loop.iterate(progress(engine.model.ask, rows, streamed=streaming, with_ids=True))
+        updates = engine.loop.iterate(complete_rows(engine.model.ask, rows, streamed=streaming, with_ids=True))
         results = (_forward_result(engine, rows, answers, extras) for answers in updates)
         return results if streaming else list(results)[-1]
 
@@ -217,7 +217,7 @@ class vLLMExporter:
         all_rows = [row for rows in rows_by_request for row in rows]
         if any(row.sampling.prompt_log_probs is not None for row in all_rows):
             raise ArgumentError("n_prompt_log_probs needs the service. Here, use forward's output_context_logits.")
-        for all_answers in loop.iterate(progress(model.ask, all_rows, streamed=streamed)):
+        for all_answers in loop.iterate(complete_rows(model.ask, all_rows, streamed=streamed)):
             remaining_answers = iter(all_answers)
             replies = []
             for request, rows in zip(requests, rows_by_request, strict=True):
@@ -283,7 +283,7 @@ def _adapter_for_each_prompt(
     if len(uids) > prompt_count:
         raise ArgumentError(f"lora_uids has {len(uids)} ids for {prompt_count} prompts. Give one for each.")
     uids += [None] * (prompt_count - len(uids))
-    return [adapter_of(BASE_UID if uid is None else str(uid), known, ()) for uid in uids]
+    return [adapter_for_uid(BASE_UID if uid is None else str(uid), known, ()) for uid in uids]
 
 
 def _forward_result(engine: _Engine, rows: list[Row], answers: list[Completion], extras: _ExtraOutputs) -> object:

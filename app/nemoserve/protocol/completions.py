@@ -118,8 +118,3 @@ def _parse_choice(choice: JsonObject) -> Completion:
         top_log_probs=tuple(log_probs.get("top_logprobs", ())),
         prompt_log_probs=tuple(prompt_log_probs),
     )
-
-
-pieces = complete_row  # TEMP
-progress = complete_rows  # TEMP
-checked = require_success  # TEMP

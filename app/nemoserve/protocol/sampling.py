@@ -57,7 +57,7 @@ class Sampling(BaseModel):
     priority: _Int64 = 0
 
     @classmethod
-    def of(cls, options: Mapping[str, object], **defaults: object) -> "Sampling":
+    def from_options(cls, options: Mapping[str, object], **defaults: object) -> "Sampling":
         """Validate a caller's options, which may use any alias. An error repeats the name that the caller used.
 
         An option that is None counts as left out. `defaults`, named as the fields are, replace the class's own.

@@ -26,7 +26,7 @@ from nemoserve.engine.options import engine_spec, sequences_at_once
 from nemoserve.errors import ConfigError, EngineError
 from nemoserve_ray import ray_internals
 from nemoserve_ray.batch.worker import COLUMN, AnsweredChunk, BatchWorker
-from nemoserve_ray.hardware import live_nodes
+from nemoserve_ray.cluster_probe import live_nodes
 from nemoserve_ray.model.placement import Placement, plan_placement
 
 CHUNK_LINES = 32
@@ -72,7 +72,7 @@ def answer_pending_lines(
     device = resolve_device(model.args)
     placement = plan_placement(model.args, device, live_nodes())
     useful_replicas = math.ceil(line_count / sequences_at_once(model.args, device))
-    wanted = min(model.args.autoscaling.most_replicas, useful_replicas)
+    wanted = min(model.args.autoscaling.effective_max_replicas, useful_replicas)
     replicas = _replicas_that_fit(model.name, placement, wanted, is_local)
     groups = [ray.util.placement_group(placement.bundles, placement.strategy) for _ in range(replicas)]
     try:

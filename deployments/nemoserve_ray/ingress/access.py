@@ -107,6 +107,3 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:  # It is a name.
         return host == "localhost"
-
-
-open_to_a_network = missing_keys_error  # TEMP

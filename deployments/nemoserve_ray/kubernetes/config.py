@@ -9,7 +9,7 @@ from nemoserve_ray.kubernetes.paths import with_paths_on_volumes
 from nemoserve_ray.kubernetes.settings import ManifestSettings, Note
 from nemoserve_ray.kubernetes.shapes import INGRESS_POD, pod_shape, workers_per_pod
 from nemoserve_ray.model.deployment_info import builder_name
-from nemoserve_ray.model.placement import TRACE
+from nemoserve_ray.model.placement import TOKEN_AMOUNT
 from nemoserve_ray.serve_config import TRITON_SERVICER
 from nemoserve_ray.serve_switches import LOCAL_SERVE_SWITCHES
 
@@ -97,7 +97,7 @@ def _pin_ingress_to_its_pods(application: JsonObject) -> None:
     if actor_options.get("memory"):
         actor_bundle["memory"] = actor_options["memory"]
     bundles = deployment.get("placement_group_bundles") or [actor_bundle]
-    deployment["placement_group_bundles"] = [bundle | {INGRESS_POD.ray_resource: TRACE} for bundle in bundles]
+    deployment["placement_group_bundles"] = [bundle | {INGRESS_POD.ray_resource: TOKEN_AMOUNT} for bundle in bundles]
 
 
 def _fit_models_to_pods(

@@ -61,7 +61,7 @@ def job_groups(models: Iterable[ModelArgs]) -> list[WorkerGroup]:
     pods_by_shape: dict[PodShape, int] = {}
     for args in models:
         shape = pod_shape(args, take_turns=True)
-        pods = _pods_to_hold(_pod_shares(args) * args.autoscaling.most_replicas)
+        pods = _pods_to_hold(_pod_shares(args) * args.autoscaling.effective_max_replicas)
         pods_by_shape[shape] = max(pods_by_shape.get(shape, 0), pods)
     _check_group_names(pods_by_shape)
     _check_resource_names(pods_by_shape)
@@ -76,7 +76,7 @@ def _initial_pods(models: list[ModelArgs]) -> int:
 
 
 def _max_pods(models: list[ModelArgs]) -> int:
-    pods_if_none_is_shared = sum(len(_pod_shares(args)) * args.autoscaling.most_replicas for args in models)
+    pods_if_none_is_shared = sum(len(_pod_shares(args)) * args.autoscaling.effective_max_replicas for args in models)
     # Twice as many, since a replica's successor starts before it stops.
     return max(2 * pods_if_none_is_shared, _USUAL_MAX_PODS)
 

@@ -64,6 +64,3 @@ class ManifestSettings:
         normalized = PurePosixPath(posixpath.normpath(path))
         enclosing = [volume for volume in self.volumes if normalized.is_relative_to(volume.path)]
         return max(enclosing, key=lambda volume: len(volume.path.parts), default=None)
-
-
-from nemoserve.json_types import JsonObject as Json  # TEMP  # noqa

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nemoserve.config import Device, ModelArgs
 from nemoserve.engine.devices import resolve_device
-from nemoserve_ray.model.placement import USUAL_DEVICES_PER_NODE, devices_a_worker
+from nemoserve_ray.model.placement import USUAL_DEVICES_PER_NODE, devices_per_worker
 
 _GENERATED_RESOURCE_PREFIX = "nemoserve:"
 
@@ -65,7 +65,7 @@ def pod_shape(args: ModelArgs, *, take_turns: bool = False) -> PodShape:
 
 def devices_used_per_pod(args: ModelArgs) -> float:
     """How many devices one replica uses in each of its pods. It may be a fraction."""
-    return workers_per_pod(args) * devices_a_worker(args, resolve_device(args))
+    return workers_per_pod(args) * devices_per_worker(args, resolve_device(args))
 
 
 def workers_per_pod(args: ModelArgs) -> int:

@@ -20,7 +20,7 @@ def autoscaling_config(args: ModelArgs, device: Device) -> JsonObject:
     if "max_num_seqs" in args.engine:
         # Half a batch, so that the running replicas have room for the load that comes while another starts.
         target = max(1, sequences_at_once(args, device) / 2)
-    return _with_defaults(args.autoscaling, args.autoscaling.most_replicas, target)
+    return _with_defaults(args.autoscaling, args.autoscaling.effective_max_replicas, target)
 
 
 def ingress_autoscaling(args: IngressArgs, head_cores: int) -> JsonObject:

@@ -13,7 +13,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from nemoserve.adapters.base import AdapterBase
-from nemoserve.adapters.catalog import SETTLE_S, AdapterCatalog
+from nemoserve.adapters.catalog import STABLE_AFTER_S, AdapterCatalog
 from nemoserve.adapters.store import AdapterStore
 from nemoserve.adapters.uploads import Uploads
 from nemoserve.background import keep_running
@@ -72,7 +72,7 @@ class Converter:
         self._publishing = asyncio.Lock()
         # A file counts once two scans agree on it, so it takes two for the first listing to be whole.
         await self._scan()
-        await asyncio.sleep(SETTLE_S)
+        await asyncio.sleep(STABLE_AFTER_S)
         await self._scan()
         self._scanning = keep_running(self._keep_scanning, f"looks through the adapters of {name!r}", logger)
 
@@ -102,7 +102,7 @@ class Converter:
             logger.exception("Could not look through the adapters. They are taken to be as they were.")
             self._scan_fault = f"Looking through the adapters failed: {error!r}. See the Converter's log."
         try:
-            await asyncio.to_thread(self._catalog.collect, self._feed.versions_in_use())
+            await asyncio.to_thread(self._catalog.remove_unused_versions, self._feed.versions_in_use())
         except Exception:
             logger.exception("Could not clear unused adapters out of the cache.")
         await self._publish()

@@ -53,7 +53,7 @@ class EngineActor:
             raise EngineStartError(str(error)) from error
         except Exception as error:
             raise self._start_error(actor_process.root_cause(error, self._log)) from error
-        self._janitor.settle()
+        self._janitor.finish_startup()
         self._handler = RequestHandler(self.engine, spec)
         self._background_tasks = [
             keep_running(self._keep_freeing_adapters, "frees idle adapters", logger),

@@ -116,9 +116,3 @@ def total_resources(parts: Iterable[Resources]) -> Resources:
 
 def describe_resources(resources: Resources) -> str:
     return " and ".join(f"{amount:g} {name}" for name, amount in resources.items())
-
-
-TRACE = TOKEN_AMOUNT  # TEMP
-devices_a_worker = devices_per_worker  # TEMP
-total = total_resources  # TEMP
-describe = describe_resources  # TEMP

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import ray
 
-from nemoserve.conversion.cache import LAYOUT
+from nemoserve.conversion.cache_layout import LAYOUT
 from nemoserve_ray.selftest.nodes import HEAD, nodes_with, on_node, result_of
 
 CACHE = "cache"

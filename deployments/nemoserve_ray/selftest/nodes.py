@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nemoserve.versions import installed_versions, version_of
 from nemoserve_ray import ray_internals
-from nemoserve_ray.hardware import live_nodes
+from nemoserve_ray.cluster_probe import live_nodes
 from nemoserve_ray.model.placement import Placement
 from nemoserve_ray.selftest.report import NodeFacts
 from nemoserve_ray.selftest.steps import ANSWER_LIMIT_S, START_LIMIT_S, CheckFailedError

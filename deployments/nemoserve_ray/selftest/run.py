@@ -13,8 +13,8 @@ from nemoserve.engine.devices import installed_device
 from nemoserve.errors import ConfigError
 from nemoserve.json_types import JsonObject
 from nemoserve.versions import require_pinned_versions
-from nemoserve_ray.hardware import live_nodes
-from nemoserve_ray.model.placement import RESOURCE_NAMES, describe, plan_placement
+from nemoserve_ray.cluster_probe import live_nodes
+from nemoserve_ray.model.placement import RESOURCE_NAMES, describe_resources, plan_placement
 from nemoserve_ray.selftest import nodes
 from nemoserve_ray.selftest.batch import check_batch
 from nemoserve_ray.selftest.checks import SEQUENCES_AT_ONCE, Checks
@@ -117,7 +117,7 @@ class _Run:
         room = nodes.wait_for_room(placement, can_grow=self._address != "local")
         self._report.nodes = nodes.describe_nodes(room)
         self._mirror.spread_cache()
-        return f"{describe(placement.needed)} on {len(room)} of {len(live_nodes())} nodes"
+        return f"{describe_resources(placement.needed)} on {len(room)} of {len(live_nodes())} nodes"
 
     def start(self) -> str:
         self._undo.callback(self.service.close)

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import contextmanager
 from dataclasses import replace
 
-from nemoserve.adapters.views import AdapterView, State
+from nemoserve.adapters.views import AdapterState, AdapterView
 from nemoserve_ray.ingress.models.phases import DeploymentState
 from nemoserve_ray.ingress.models.request_counts import RequestCounts
 from nemoserve_ray.ingress.models.served_model import ServedModel
@@ -26,7 +26,7 @@ class Service:
         self.queued_for_autoscaler = 0
         self._replica_places = asyncio.Semaphore(info.capacity + info.kept_for_base)
         self.model = ServedModel("m", self._call_replica, None, self._counted_as_queued)
-        views = {name: AdapterView(State.READY, name) for name in ("a", "b")}
+        views = {name: AdapterView(AdapterState.READY, name) for name in ("a", "b")}
         self.model.adapters.snapshot = Snapshot(("converter", 1), "base", "/versions", views)
         set_state(self.model, DeploymentState(info=info, target=1, running=1))
         self.client = client_of(self.model)

@@ -5,10 +5,11 @@ import re
 from dataclasses import replace
 
 from nemoserve.checkpoint.reader import OpenCheckpoint
+from nemoserve.checkpoint.setting_types import text
 from nemoserve.checkpoint.tokenizers.hugging_face import has_tokenizer
 from nemoserve.checkpoint.tokenizers.nemo_wrappers import read_as_trained
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
-from nemoserve.checkpoint.training_config import TrainingConfig, text
+from nemoserve.checkpoint.training_config import TrainingConfig
 from nemoserve.errors import ConfigError, NemoserveError, SourceUnavailableError, UnsupportedError
 from nemoserve.storage import hub
 from nemoserve.storage.blobs import Blob, Tree, subtree

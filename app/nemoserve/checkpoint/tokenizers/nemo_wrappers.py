@@ -4,11 +4,12 @@ NeMo wraps each kind of tokenizer in a class of its own, whose settings in the t
 the ids. The files alone do not give the tokenizer that the model knows.
 """
 
+from nemoserve.checkpoint.setting_types import count, flag, text, texts
 from nemoserve.checkpoint.tokenizers.byte_level import TIKTOKEN_PATTERNS, TIKTOKEN_ROLES, read_tiktoken
 from nemoserve.checkpoint.tokenizers.hugging_face import read_hugging_face
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
 from nemoserve.checkpoint.tokenizers.sentence_piece import read_sentencepiece
-from nemoserve.checkpoint.training_config import TrainingConfig, count, flag, text, texts
+from nemoserve.checkpoint.training_config import TrainingConfig
 from nemoserve.storage.blobs import Blob, Tree
 
 # NeMo's wrapper adds the tokens that a vocabulary lacks in this order, which decides their ids.

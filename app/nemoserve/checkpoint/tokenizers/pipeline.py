@@ -76,6 +76,3 @@ def merges_by_priority(priorities: dict[str, float]) -> list[tuple[str, str]]:
 def split_stage(pattern: str) -> JsonObject:
     """A pre-tokenizer that makes each match of a regular expression a word of its own."""
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-
-
-from nemoserve.json_types import JsonObject as Json  # TEMP  # noqa

@@ -34,7 +34,7 @@ class RankLayout:
 
     layers: int  # In the whole model.
     gated: bool  # Whether the MLP's first linear layer is a gate and an up projection in one.
-    recorded: tuple[int, int] = (1, 1)  # There must be files for at least this many ranks, and this many stages.
+    min_ranks_and_stages: tuple[int, int] = (1, 1)  # There must be files for at least this many.
 
 
 class RankPosition(NamedTuple):
@@ -63,7 +63,7 @@ def rank_files(folder: Tree) -> dict[RankPosition, Blob]:
 def read_per_rank(files: dict[RankPosition, Blob], layout: RankLayout) -> Inventory:
     """List the model's tensors, each joined from the shards of all ranks."""
     inventory = Inventory("per-rank files")
-    recorded_ranks, recorded_stages = layout.recorded
+    recorded_ranks, recorded_stages = layout.min_ranks_and_stages
     ranks = max(recorded_ranks, 1 + max(position.rank for position in files))
     stages = max(recorded_stages, 1 + max(position.stage for position in files))
     for stage in range(stages):

@@ -6,7 +6,7 @@ from nemoserve.config import Device, ModelArgs
 from nemoserve.engine.options import GPU_MEMORY_SHARE, cpu_kv_cache_bytes, lora_options
 from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve_ray.hardware import Hardware
-from nemoserve_ray.model.placement import Placement, Resources, describe, total
+from nemoserve_ray.model.placement import Placement, Resources, describe_resources, total_resources
 
 
 def check_memory(args: ModelArgs, device: Device, shape: ModelShape, hardware: Hardware, findings: Findings) -> None:
@@ -66,19 +66,22 @@ def check_resources(
     A shortage is only a warning, since a cluster may add nodes when they are asked for.
     """
     min_replicas = {name: args.autoscaling.min_replicas for name, args in models.items()}
-    max_replicas = {name: args.autoscaling.most_replicas for name, args in models.items()}
+    max_replicas = {name: args.autoscaling.effective_max_replicas for name, args in models.items()}
     needed_at_min = _total_needed(placements, min_replicas)
     needed_at_max = _total_needed(placements, max_replicas)
     if not needed_at_max:
         return
-    print(f"Needed: {describe(needed_at_min)} at min_replicas, {describe(needed_at_max)} at max_replicas.")
+    print(
+        f"Needed: {describe_resources(needed_at_min)} at min_replicas, "
+        f"{describe_resources(needed_at_max)} at max_replicas."
+    )
     if not hardware.nodes:
         findings.skip("whether the cluster has that. Name the cluster by --address.")
         return
 
-    in_cluster = total(hardware.nodes)
+    in_cluster = total_resources(hardware.nodes)
     available = {resource: in_cluster.get(resource, 0) for resource in needed_at_max}
-    print(f"Available: {hardware.name} has {describe(available)}.")
+    print(f"Available: {hardware.name} has {describe_resources(available)}.")
     for name, placement in placements.items():
         if not placement.fits(hardware.nodes):
             findings.warn(f"{name} will wait for more nodes: {placement.shortage(hardware.nodes)}.")
@@ -93,7 +96,7 @@ def _total_needed(placements: dict[str, Placement], replica_counts: dict[str, in
         {resource: amount * count for resource, amount in placements[name].needed.items()}
         for name, count in replica_counts.items()
     ]
-    return total(needed_by_model)
+    return total_resources(needed_by_model)
 
 
 def _exceeds(needed: Resources, available: Resources) -> bool:

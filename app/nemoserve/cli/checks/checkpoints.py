@@ -7,16 +7,12 @@ from pathlib import Path
 from nemoserve.adapters.base import AdapterBase
 from nemoserve.adapters.planning import plan_adapter
 from nemoserve.adapters.sources import AdapterSource, conflict_message, list_sources
-from nemoserve.checkpoint.source import CheckpointSource, locate, without_download
+from nemoserve.checkpoint.source import CheckpointSource, locate, location_without_download
 from nemoserve.cli.checks.findings import Findings, Target
 from nemoserve.cli.checks.paths import check_hub_id, check_location, local_path_hint
 from nemoserve.config import ModelArgs
-from nemoserve.conversion.model_plan import (
-    ConversionOptions,
-    plan_model,
-    require_options_suit_hugging_face,
-    resolve_options,
-)
+from nemoserve.conversion.model_plan import plan_model
+from nemoserve.conversion.options import ConversionOptions, require_options_suit_hugging_face, resolve_options
 from nemoserve.engine.model_folder import conversion_options
 from nemoserve.engine.options import lora_options
 from nemoserve.engine.sizing.model_shape import ModelShape
@@ -45,7 +41,7 @@ def check_checkpoint(args: ModelArgs, target: Target, findings: Findings) -> Che
         return CheckpointFacts()
 
     try:
-        location = without_download(args.checkpoint)
+        location = location_without_download(args.checkpoint)
         if location is None:
             check_hub_id("checkpoint", args.checkpoint, findings)
             reason = f"{args.checkpoint} is no local path, so it will be fetched from the Hub; {_CHECKED_LATER}"
@@ -139,7 +135,7 @@ def _locate_adapter(name: str, location: str, target: Target, findings: Findings
         return None
     try:
         if hub.parse_hub_path(location):
-            if without_download(location) is None:
+            if location_without_download(location) is None:
                 check_hub_id(key, location, findings)
             return None
         (adapter_source,) = list_sources({name: location}, None)[name]

@@ -58,7 +58,7 @@ def _why_engine_option_is_ignored(option: str, args: ModelArgs) -> str | None:
 
 def _ineffective_autoscaling(autoscaling: Autoscaling) -> Iterator[str]:
     written_keys = autoscaling.model_fields_set
-    if autoscaling.min_replicas == autoscaling.most_replicas:
+    if autoscaling.min_replicas == autoscaling.effective_max_replicas:
         for key in sorted(written_keys - _AUTOSCALING_KEYS_ALWAYS_USED):
             yield f"args.autoscaling.{key} has no effect until max_replicas is above min_replicas."
     elif autoscaling.min_replicas > 0 and "downscale_to_zero_delay_s" in written_keys:

@@ -7,13 +7,13 @@ import os
 from difflib import get_close_matches
 from pathlib import Path
 
-from nemoserve.checkpoint.source import store_of
 from nemoserve.cli.checks.findings import Findings, Target
 from nemoserve.config import ModelArgs, cache_root
 from nemoserve.errors import ConfigError, NemoserveError, SourceUnavailableError
 from nemoserve.storage import hub
 from nemoserve.storage.disk import LocalStore
 from nemoserve.storage.faults import disk_fault
+from nemoserve.storage.locations import store_of
 
 _HUB_TIMEOUT_S = 5
 _MIN_PATH_SIMILARITY = 0.75  # From 0 to 1, as difflib measures it.

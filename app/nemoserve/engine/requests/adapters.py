@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from nemoserve.adapters.base import AdapterBase
 from nemoserve.adapters.peft import PROMPT_FILE
 from nemoserve.checkpoint.prompts import PromptFormat
-from nemoserve.engine.adapter_pool import AdapterPool, Loader
+from nemoserve.engine.adapter_pool import AdapterLoader, AdapterPool
 from nemoserve.engine.options import EngineSpec
 from nemoserve.errors import ReplicaLostError
 from nemoserve.json_types import JsonObject
@@ -33,7 +33,7 @@ class PreparedRequest(NamedTuple):
 class AdapterRequests:
     """Prepares the requests for the adapters of one engine."""
 
-    def __init__(self, loader: Loader, spec: EngineSpec) -> None:
+    def __init__(self, loader: AdapterLoader, spec: EngineSpec) -> None:
         base = AdapterBase.from_folder(spec.folder)
         tokenizer = base.tokenizer
         self._base_fingerprint = base.fingerprint

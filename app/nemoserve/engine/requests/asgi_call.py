@@ -43,7 +43,7 @@ class Generation:
 
 current_generation: ContextVar[Generation | None] = ContextVar("current_generation", default=None)
 # The handlers' tasks. The event loop holds tasks weakly, and a handler outlives a client that left.
-_running: set[asyncio.Task[None]] = set()
+_handler_tasks: set[asyncio.Task[None]] = set()
 
 
 def join_interval_s() -> float:
@@ -51,9 +51,9 @@ def join_interval_s() -> float:
 
     That is longer with many streams, whose frames would otherwise take all the time of this process and of an ingress.
     """
-    if len(_running) < _MANY_CALLS:
+    if len(_handler_tasks) < _MANY_CALLS:
         return JOIN_INTERVAL_S
-    if len(_running) < _VERY_MANY_CALLS:
+    if len(_handler_tasks) < _VERY_MANY_CALLS:
         return 2 * JOIN_INTERVAL_S
     return 5 * JOIN_INTERVAL_S
 
@@ -117,8 +117,8 @@ class AsgiCall:
         context = copy_context()
         context.run(current_generation.set, self._generation)
         handler = asyncio.create_task(self._run_app(app), context=context)
-        _running.add(handler)
-        handler.add_done_callback(_running.discard)
+        _handler_tasks.add(handler)
+        handler.add_done_callback(_handler_tasks.discard)
         return handler
 
     def _take_frame(self, is_first: bool) -> Frame:
@@ -212,6 +212,3 @@ class AsgiCall:
         self._buffer_has_room.clear()
         self._frame_is_due.set()
         await self._buffer_has_room.wait()
-
-
-MAX_HELD_BYTES = MAX_BUFFERED_BYTES  # TEMP

@@ -83,6 +83,3 @@ def with_stops(body: JsonObject, stops: Sequence[str]) -> JsonObject:
         return body
     missing_stops = [stop for stop in stops if stop not in client_stops]
     return body | {"stop": client_stops + missing_stops}
-
-
-refuse_what_vllm_trips_over = refuse_fields_vllm_does_not_check  # TEMP

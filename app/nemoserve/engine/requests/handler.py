@@ -11,7 +11,12 @@ from nemoserve.engine.interface import Engine
 from nemoserve.engine.options import EngineSpec
 from nemoserve.engine.requests.adapters import AdapterRequests, PreparedRequest
 from nemoserve.engine.requests.asgi_call import AsgiCall
-from nemoserve.engine.requests.bodies import brings_template, refuse_what_vllm_trips_over, why_not_resumable, with_stops
+from nemoserve.engine.requests.bodies import (
+    brings_template,
+    refuse_fields_vllm_does_not_check,
+    why_not_resumable,
+    with_stops,
+)
 from nemoserve.engine.requests.pooling import POOLING_PATHS, PoolingInputs, recorded_prefixes
 from nemoserve.errors import RefusedError, ReplicaLostError
 from nemoserve.json_types import JsonObject
@@ -27,7 +32,7 @@ class RequestHandler:
         self._base_stops = _read_stop_strings(spec.folder)
         self._trusts_templates = spec.trusts_templates
         prefixes = recorded_prefixes(spec.folder) | spec.input_prefixes
-        formats_chats = engine.has_chat_template and not spec.pairs_texts
+        formats_chats = engine.has_chat_template and not spec.is_reranker
         self._pooling = PoolingInputs(prefixes, formats_chats)
         self._adapters = AdapterRequests(engine, spec) if spec.options.get("enable_lora") else None
 
@@ -69,7 +74,7 @@ class RequestHandler:
             raise RefusedError(message, 400, "unsupported_task")
 
     def _require_acceptable_body(self, body: JsonObject) -> None:
-        refuse_what_vllm_trips_over(body)
+        refuse_fields_vllm_does_not_check(body)
         if brings_template(body) and not self._trusts_templates:
             message = "A request may bring a chat template only to a model with `engine.trust_request_chat_template`."
             raise RefusedError(message, 400, "untrusted_chat_template")

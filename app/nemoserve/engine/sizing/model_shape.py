@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from nemoserve.checkpoint.source import hugging_face_weights
+from nemoserve.checkpoint.file_layouts import hugging_face_weights
 from nemoserve.config import Device, ModelArgs
 from nemoserve.conversion.manifest import read_manifest
 from nemoserve.engine.sizing.kv_cache import SPARE_TOKENS, KvCache

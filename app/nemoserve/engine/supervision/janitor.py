@@ -24,7 +24,7 @@ _MAX_MESSAGE_BYTES = 32
 
 
 class Janitor:
-    """Starts a janitor for the calling process. Create it before the engine, and call `settle` once that is up."""
+    """Starts a janitor for the calling process. Create it before the engine, then call `finish_startup`."""
 
     def __init__(self) -> None:
         # -P keeps this folder off the import path, and running the file keeps the package's imports out.
@@ -32,7 +32,7 @@ class Janitor:
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
         self._process.wait()  # It forks, and the half that stays our child ends at once.
 
-    def settle(self, longest_suspension_s: int = _LONGEST_SUSPENSION_S) -> None:
+    def finish_startup(self, longest_suspension_s: int = _LONGEST_SUSPENSION_S) -> None:
         """Tells the janitor that start-up is over. It scans for processes once more, and then only waits.
 
         From here on it kills the calling process if that stays suspended for `longest_suspension_s`.
@@ -109,7 +109,7 @@ def _clean_up_after(owner: psutil.Process) -> None:
         leftovers.scan()
     leftovers.scan()
     with suppress(BrokenPipeError):
-        os.write(sys.stdout.fileno(), b"\n")  # The answer that `Janitor.settle` waits for.
+        os.write(sys.stdout.fileno(), b"\n")  # The answer that `Janitor.finish_startup` waits for.
     _wait_for_end(owner)
     leftovers.scan()
     leftovers.remove()

@@ -142,6 +142,3 @@ class Watchdog:
         if wait.waited_s >= self.hang_timeout_s:
             return f"one step of the engine took over hang_timeout_s ({self.hang_timeout_s:.0f} s)"
         return None
-
-
-Watched = WatchedEngine  # TEMP

@@ -108,6 +108,3 @@ def _why_not_resumable(prompt: EngineInput, params: SamplingParams, *, is_first:
     if params.presence_penalty or params.frequency_penalty:
         return "the model's defaults have a presence or frequency penalty"
     return None
-
-
-from nemoserve.engine.vllm_internals.fit_context import let_answers_end_with_the_context as let_answers_end_with_the_context  # TEMP  # noqa

@@ -27,7 +27,8 @@ from vllm.usage.usage_lib import UsageContext
 from nemoserve.engine.interface import EngineProcess
 from nemoserve.engine.vllm_internals.command_line import parse_options
 from nemoserve.engine.vllm_internals.engine_config import engine_config
-from nemoserve.engine.vllm_internals.generation import ResumableLLM, let_answers_end_with_the_context
+from nemoserve.engine.vllm_internals.fit_context import let_answers_end_with_the_context
+from nemoserve.engine.vllm_internals.generation import ResumableLLM
 from nemoserve.engine.vllm_internals.statistics import LastStep, RayMetrics
 from nemoserve.errors import ArgumentError, RefusedError, ReplicaLostError
 from nemoserve.json_types import JsonObject

@@ -37,7 +37,7 @@ class WorkerExtension:
         import ray
 
         self.nemoserve_janitor = Janitor()  # Ray ends a worker with SIGKILL, which would leave its shared memory.
-        self.nemoserve_janitor.settle(longest_suspension_s=_LONGEST_SUSPENSION_S)
+        self.nemoserve_janitor.finish_startup(longest_suspension_s=_LONGEST_SUSPENSION_S)
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
     def nemoserve_add_adapter(self: "Worker", name: str, lora_id: int, folder: str) -> str | None:

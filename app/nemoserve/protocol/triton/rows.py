@@ -205,7 +205,4 @@ def _sampling(options: JsonObject, defaults: JsonObject) -> Sampling:
         options["top_k"] = 1
     if options.pop("compute_logprob", False):
         options.setdefault("n_log_probs", 0)
-    return Sampling.of(options, **defaults)
-
-
-adapter_of = adapter_for_uid  # TEMP
+    return Sampling.from_options(options, **defaults)

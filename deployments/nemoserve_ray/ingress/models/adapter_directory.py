@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from nemoserve.adapters.views import AdapterView, State
+from nemoserve.adapters.views import AdapterState, AdapterView
 from nemoserve.background import keep_running
 from nemoserve.errors import did_you_mean
 from nemoserve.protocol.calls import AdapterRef
@@ -108,13 +108,15 @@ class AdapterDirectory:
     def status(self) -> dict[str, object]:
         """The adapters' part of `/status`: how many are in each state, and what is wrong with which."""
         errors = {
-            name: view.error for name, view in self.views.items() if view.error and view.state is not State.ARRIVING
+            name: view.error
+            for name, view in self.views.items()
+            if view.error and view.state is not AdapterState.ARRIVING
         }
         if self._scan_fault:
             errors[_ANY_ADAPTER] = self._scan_fault
         adapters_by_state = Counter(view.state for view in self.views.values())
         return {
-            **{state: adapters_by_state[state] for state in State},
+            **{state: adapters_by_state[state] for state in AdapterState},
             "hits": self.hits,
             "misses": self.misses,
             "errors": errors,
@@ -144,7 +146,7 @@ class AdapterDirectory:
         return self.snapshot.fault if self.snapshot else None
 
     def _is_queued(self, name: str | None) -> bool:
-        return name is not None and name in self.views and self.views[name].state is State.QUEUED
+        return name is not None and name in self.views and self.views[name].state is AdapterState.QUEUED
 
     def _unknown_adapter_error(self, name: str) -> ApiError:
         subject = self._subject_of_error(name)
@@ -160,15 +162,15 @@ class AdapterDirectory:
 
     def _unusable_adapter_error(self, name: str, view: AdapterView) -> ApiError:
         subject = self._subject_of_error(name)
-        if view.state is State.UNAVAILABLE:
+        if view.state is AdapterState.UNAVAILABLE:
             return _unavailable_error(f"{subject} cannot be served now: {view.error}")
-        if view.state is State.ARRIVING:
+        if view.state is AdapterState.ARRIVING:
             message = f"{subject} seems to be still being copied."
             if view.error:
                 message += f" If the copy has ended: {view.error}"
             return ApiError(404, "model_not_found", message, param="model")
         message = f"{subject} cannot be served: {view.error}"
-        if view.state is State.CONFLICT:
+        if view.state is AdapterState.CONFLICT:
             return ApiError(409, "adapter_conflict", message, param="model")
         return ApiError(422, "invalid_adapter", message, param="model")
 

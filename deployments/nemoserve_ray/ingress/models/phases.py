@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from nemoserve_ray.model.deployment_info import DeploymentInfo
-from nemoserve_ray.model.placement import Placement, Resources, total
+from nemoserve_ray.model.placement import Placement, Resources, total_resources
 
 # After this long, a model that Serve has stopped starting is woken by a request once more.
 START_ERROR_LASTS_S = 60
@@ -105,5 +105,5 @@ def _last_error(state: DeploymentState) -> str | None:
 
 
 def _needed_and_available(placement: Placement, free_by_node: Sequence[Resources]) -> dict[str, Resources]:
-    free = total(free_by_node)
+    free = total_resources(free_by_node)
     return {"needed": placement.needed, "available": {name: free.get(name, 0) for name in placement.needed}}

@@ -28,7 +28,7 @@ class ModelLink:
 
     def connect(self) -> None:
         """Learn of the model's replicas now, while Serve's controller is known to answer."""
-        ray_internals.connect(self._replica_handle)
+        ray_internals.learn_replicas_now(self._replica_handle)
 
     def knows_a_replica(self) -> bool:
         """Whether the router still has a replica that it has not found dead."""
@@ -43,7 +43,7 @@ class ModelLink:
         handle = self._replica_handle
         if call.affinity:
             handle = handle.options(multiplexed_model_id=call.affinity)
-        response = ray_internals.call_apart(handle, call)
+        response = ray_internals.call_with_own_request_id(handle, call)
         finished = False
         try:
             async for frame in response:
@@ -71,7 +71,7 @@ class ModelLink:
         """Call one of the Converter's methods by its name."""
         try:
             handle = self._handle(CONVERTER).options(method_name=method)
-            return await ray_internals.call_apart(handle, *arguments)
+            return await ray_internals.call_with_own_request_id(handle, *arguments)
         except (RayTaskError, NemoserveError) as error:
             raise _translate_remote_error(error) from None
         except (*_PROCESS_LOST, DeploymentUnavailableError):

@@ -10,7 +10,7 @@ from nemoserve.config import Limits, TritonSettings
 from nemoserve.errors import ArgumentError
 from nemoserve.json_types import JsonObject
 from nemoserve.protocol.calls import Call, Frame
-from nemoserve.protocol.completions import progress
+from nemoserve.protocol.completions import complete_rows
 from nemoserve.protocol.sampling import Row
 from nemoserve.protocol.triton.replies import output_tensors
 from nemoserve.protocol.triton.rows import read_rows
@@ -55,7 +55,7 @@ class TritonModel:
     ) -> AsyncGenerator[tuple[list[TritonTensor], bool], None]:
         """Yield the output tensors so far, and whether they are the last. Unless `streamed`, that happens once."""
         rows = await self._read_rows(request)
-        async with aclosing(progress(self._relay_row, rows, streamed=streamed)) as stream:
+        async with aclosing(complete_rows(self._relay_row, rows, streamed=streamed)) as stream:
             async for completions in stream:
                 is_last = all(completion.finished for completion in completions)
                 yield output_tensors(request, rows, completions), is_last

@@ -1,1 +1,0 @@
-from nemoserve.engine.requests.handler import RequestHandler as RunningModel  # TEMP  # noqa
