@@ -1,145 +1,125 @@
 """Time and memory of `nemoserve convert`, as whole commands flushed to disk, beside `cp` of the same bytes.
 
-python -m benchmarks.conversion [--folder SCRATCH] [--rounds N] [--cold]
+python -m benchmarks.conversion [--folder SCRATCH] [--rounds N] [--cold] [--only TEXT]
+
+A second table times the planning alone, for a model with very many tensors. `--only MoE` and `--only DeepSeek` run
+the cases with experts.
 """
 
 import argparse
-import itertools
-import json
-import os
-import shutil
 import statistics
 import subprocess
-import sys
 import tempfile
-import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-import torch
-import yaml
-
+from benchmarks.checkpoints import deepseek_v3, llama, qwen3_moe
+from benchmarks.commands import NEMOSERVE, Cost, cost_of, files_of, prepare_page_cache
 from benchmarks.megatron_writer import write_per_rank, write_torch_dist, write_zarr
+from benchmarks.rounds import alternating
+from benchmarks.tables import heading, median_and_range, print_heading, print_row, ratios_of
 
-NEMOSERVE = Path(sys.executable).with_name("nemoserve")
-HIDDEN, FFN, HEADS, KV_GROUPS, TP = 2048, 5632, 16, 8, 2
-# Name: the writer, the layers, the vocabulary, and how the folder is packed.
-CASES = {
-    "zarr, 0.3 GB": (write_zarr, 2, 32_000, "tar"),
-    "zarr, 3 GB": (write_zarr, 31, 32_000, "tar"),
-    "torch_dist, 0.3 GB": (write_torch_dist, 2, 32_000, None),
-    "torch_dist, 3 GB": (write_torch_dist, 31, 32_000, None),
-    "torch_dist, 2 GB embedding": (write_torch_dist, 1, 512_000, None),
-    "per-rank, 3 GB": (write_per_rank, 31, 32_000, "tar"),
-    "gzip, 0.3 GB": (write_zarr, 2, 32_000, "gzip"),
-    "gzip, 1.2 GB": (write_zarr, 11, 32_000, "gzip"),
+Generate = Callable[[Path], Path]
+"""Writes a checkpoint into a scratch folder, and returns its path."""
+
+MOE = "torch_dist, 3 GB Qwen3 MoE"
+CONVERSION_CASES: dict[str, Generate] = {
+    "zarr, 0.3 GB": partial(llama.generate, write=write_zarr, layers=2, packing="tar"),
+    "zarr, 3 GB": partial(llama.generate, write=write_zarr, layers=31, packing="tar"),
+    "torch_dist, 0.3 GB": partial(llama.generate, write=write_torch_dist, layers=2),
+    "torch_dist, 3 GB": partial(llama.generate, write=write_torch_dist, layers=31),
+    "torch_dist, 2 GB embedding": partial(llama.generate, write=write_torch_dist, layers=1, vocabulary=512_000),
+    MOE: qwen3_moe.generate,
+    "per-rank, 3 GB": partial(llama.generate, write=write_per_rank, layers=31, packing="tar"),
+    "gzip, 0.3 GB": partial(llama.generate, write=write_zarr, layers=2, packing="gzip"),
+    "gzip, 1.2 GB": partial(llama.generate, write=write_zarr, layers=11, packing="gzip"),
 }
-# A small parent, because a child's peak memory starts from its parent's.
-MEASURE = """
-import os, sys
-_, status, usage = os.wait4(os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
-print(usage.ru_maxrss)
-sys.exit(status != 0)
-"""
+PLANNING_CASES: dict[str, Generate] = {
+    "DeepSeek V3, no save plans": partial(deepseek_v3.generate, save_plans=False),
+    "DeepSeek V3, with save plans": partial(deepseek_v3.generate, save_plans=True),
+}
+MOE_TARGET_RATIO = 1.3
+MOE_TARGET_MB = 256
+PLANNING_TARGET_S = 10
 
 
-def tensors(layers, vocabulary):
-    shapes = {
-        "embedding.word_embeddings.weight": (vocabulary, HIDDEN),
-        "decoder.final_layernorm.weight": (HIDDEN,),
-        "decoder.layers.self_attention.linear_qkv.layer_norm_weight": (layers, HIDDEN),
-        "decoder.layers.self_attention.linear_qkv.weight": (layers, HIDDEN * (HEADS + 2 * KV_GROUPS) // HEADS, HIDDEN),
-        "decoder.layers.self_attention.linear_proj.weight": (layers, HIDDEN, HIDDEN),
-        "decoder.layers.mlp.linear_fc1.layer_norm_weight": (layers, HIDDEN),
-        "decoder.layers.mlp.linear_fc1.weight": (layers, 2 * FFN, HIDDEN),
-        "decoder.layers.mlp.linear_fc2.weight": (layers, HIDDEN, FFN),
-    }
-    for name, shape in shapes.items():
-        yield f"model.{name}", torch.randn(shape[-2:], dtype=torch.bfloat16).expand(shape)
+class Comparison(NamedTuple):
+    """The seconds of a command and of `cp` in each round, and the most memory that the command took."""
+
+    copy_s: list[float]
+    command_s: list[float]
+    peak_mb: float
+
+    @property
+    def ratios(self) -> list[float]:
+        return ratios_of(self.command_s, self.copy_s)
+
+    def cells(self) -> list[str]:
+        return [
+            f"{statistics.median(self.copy_s):.2f}",
+            f"{statistics.median(self.command_s):.2f}",
+            median_and_range(self.ratios),
+            f"{self.peak_mb:.0f}",
+        ]
 
 
-def generate(scratch, write, layers, vocabulary, packing):
-    folder = scratch / "checkpoint"
-    write(folder if write is write_per_rank else folder / "model_weights", tensors(layers, vocabulary), tp=TP)
-    config = {
-        "mcore_gpt": True,
-        "num_layers": layers,
-        "hidden_size": HIDDEN,
-        "ffn_hidden_size": FFN,
-        "num_attention_heads": HEADS,
-        "num_query_groups": KV_GROUPS,
-        "encoder_seq_length": 4096,
-        "position_embedding_type": "rope",
-        "normalization": "rmsnorm",
-        "activation": "swiglu",
-        "bias": False,
-        "tokenizer": {"library": "huggingface", "type": "generated"},
-    }
-    (folder / "model_config.yaml").write_text(yaml.safe_dump(config))
-    write_tokenizer(folder / "tokenizer", vocabulary)
-    if packing is None:
-        return folder
-    archive = scratch / "checkpoint.nemo"
-    subprocess.run(
-        ["tar", "-C", folder, *(["-I", "gzip -1"] if packing == "gzip" else []), "-cf", archive, "."], check=True
-    )
-    shutil.rmtree(folder)
-    return archive
-
-
-def write_tokenizer(folder, size):
-    spellings = (map("".join, itertools.product("abcdefghijklmnopqrstuvwxyz", repeat=n)) for n in itertools.count(1))
-    pieces = list(itertools.islice(itertools.chain.from_iterable(spellings), size))
-    merges = [f"{piece[:-1]} {piece[-1]}" for piece in pieces if len(piece) > 1]
-    folder.mkdir()
-    model = {"type": "BPE", "vocab": {piece: index for index, piece in enumerate(pieces)}, "merges": merges}
-    (folder / "tokenizer.json").write_text(json.dumps({"model": model}))
-
-
-def files_of(source):
-    return [source] if source.is_file() else [path for path in source.rglob("*") if path.is_file()]
-
-
-def prepare_page_cache(source, cold):
-    os.sync()
-    for path in files_of(source):
-        with open(path, "rb") as file:
-            if cold:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            while not cold and file.read(2**24):
-                pass
-
-
-def run(*command):
-    """The seconds until the command's output is on disk, and its peak resident megabytes."""
-    start = time.perf_counter()
-    result = subprocess.run([sys.executable, "-S", "-c", MEASURE, *command], capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stderr)
-    os.sync()
-    return time.perf_counter() - start, int(result.stdout.split()[-1]) * 1024 / 1e6
-
-
-def measure(source, out, rounds, cold):
-    commands = {"cp": ["cp", "-r", "--reflink=never", source, out], "convert": [NEMOSERVE, "convert", source, out]}
-    results = {name: [] for name in commands}
-    for round_ in range(rounds):
-        for name in sorted(commands, reverse=bool(round_ % 2)):
-            subprocess.run(["rm", "-rf", out], check=True)
+def compare_with_copy(command: list[str | Path], source: Path, output: Path, rounds: int, cold: bool) -> Comparison:
+    """Run the command and a `cp` of the source in turns. `output` is removed before each."""
+    commands: dict[str, list[str | Path]] = {"command": command, "cp": ["cp", "-r", "--reflink=never", source, output]}
+    costs: dict[str, list[Cost]] = {name: [] for name in commands}
+    for round_index in range(rounds):
+        for name in alternating(commands, round_index):
+            subprocess.run(["rm", "-rf", output], check=True)
             prepare_page_cache(source, cold)
-            results[name].append(run(*commands[name]))
-    copy, convert = ([seconds for seconds, _ in results[name]] for name in commands)
-    ratios = [ours / theirs for ours, theirs in zip(convert, copy, strict=True)]
-    return [
-        f"{sum(path.stat().st_size for path in files_of(source)) / 1e9:.2f}",
-        f"{statistics.median(copy):.2f}",
-        f"{statistics.median(convert):.2f}",
-        f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-        f"{max(memory for _, memory in results['convert']):.0f}",
-        f"{statistics.median(run(NEMOSERVE, 'inspect', source)[0] for _ in range(3)):.2f}",
-    ]
+            costs[name].append(cost_of(*commands[name]))
+    return Comparison(
+        copy_s=[cost.seconds for cost in costs["cp"]],
+        command_s=[cost.seconds for cost in costs["command"]],
+        peak_mb=max(cost.peak_mb for cost in costs["command"]),
+    )
 
 
-def main():
+def median_seconds(*command: str | Path, runs: int) -> float:
+    return statistics.median(cost_of(*command).seconds for _ in range(runs))
+
+
+def print_target(target: str, is_met: bool) -> None:
+    print(f"\nTarget for {target}: {'met' if is_met else 'MISSED'}")
+
+
+def time_conversions(names: list[str], folder: str | None, rounds: int, cold: bool) -> None:
+    print(heading("Checkpoint", "GB read", "`cp`, s", "`convert`, s", "Ratio (range)", "Peak MB", "`inspect`, s"))
+    results = {}
+    for name in names:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            source = CONVERSION_CASES[name](Path(scratch))
+            output = Path(scratch, "out")
+            results[name] = compare_with_copy([NEMOSERVE, "convert", source, output], source, output, rounds, cold)
+            source_gb = sum(path.stat().st_size for path in files_of(source)) / 1e9
+            inspect_s = median_seconds(NEMOSERVE, "inspect", source, runs=3)
+        print_row(name, f"{source_gb:.2f}", *results[name].cells(), f"{inspect_s:.2f}")
+    if moe := results.get(MOE):
+        is_met = statistics.median(moe.ratios) <= MOE_TARGET_RATIO and moe.peak_mb < MOE_TARGET_MB
+        print_target(f"the Qwen3 MoE, at most {MOE_TARGET_RATIO} times `cp` and under {MOE_TARGET_MB} MB", is_met)
+
+
+def time_planning(names: list[str], folder: str | None, rounds: int, cold: bool) -> None:
+    """`nemoserve inspect` plans a conversion and reads no weights, so its cost follows the number of chunks."""
+    print_heading("Checkpoint to plan", "`.metadata`, MB", "`cp`, s", "`inspect`, s", "Ratio (range)", "Peak MB")
+    medians_s = []
+    for name in names:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            source = PLANNING_CASES[name](Path(scratch))
+            result = compare_with_copy([NEMOSERVE, "inspect", source], source, Path(scratch, "out"), rounds, cold)
+            metadata_mb = next(source.rglob(".metadata")).stat().st_size / 1e6
+        print_row(name, f"{metadata_mb:.1f}", *result.cells())
+        medians_s.append(statistics.median(result.command_s))
+    print_target(f"planning, under {PLANNING_TARGET_S} s", max(medians_s) < PLANNING_TARGET_S)
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
         "--folder", help="where to put up to 7 GB; it must be on a disk (default: the temporary folder)"
@@ -148,17 +128,11 @@ def main():
     parser.add_argument("--cold", action="store_true", help="drop the source from the page cache before each command")
     parser.add_argument("--only", default="", help="run the cases whose name holds this text")
     options = parser.parse_args()
-    print(
-        "| Checkpoint | GB read | `cp`, s | `convert`, s | Ratio (range) | Peak MB | `inspect`, s |\n"
-        + "|---" * 7
-        + "|"
-    )
-    for name, case in CASES.items():
-        if options.only in name:
-            with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
-                row = measure(generate(Path(scratch), *case), Path(scratch) / "out", options.rounds, options.cold)
-            print(f"| {name} | {' | '.join(row)} |", flush=True)
-    print(f"\n`--help`: {statistics.median(run(NEMOSERVE, '--help')[0] for _ in range(5)):.2f} s")
+    if names := [name for name in CONVERSION_CASES if options.only in name]:
+        time_conversions(names, options.folder, options.rounds, options.cold)
+    if names := [name for name in PLANNING_CASES if options.only in name]:
+        time_planning(names, options.folder, options.rounds, options.cold)
+    print(f"\n`--help`: {median_seconds(NEMOSERVE, '--help', runs=5):.2f} s")
 
 
 if __name__ == "__main__":
