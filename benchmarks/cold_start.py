@@ -4,16 +4,22 @@ scripts/isolated python -m benchmarks.cold_start [--rounds N]
 """
 
 import argparse
-import asyncio
 import contextlib
+import itertools
 import socket
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import urlsplit
 
-from benchmarks.load import closed_loop, print_heading, print_row, spread
-from benchmarks.peers import TINY, application, serving, vllms_own_server
+from benchmarks.bare_vllm import vllms_own_server
+from benchmarks.load import closed_loop
+from benchmarks.rounds import alternating
+from benchmarks.service import Service, application, serving
+from benchmarks.tables import median_and_range, print_heading, print_row, ratios_of
+from benchmarks.workloads import TINY
 from tests.support.ray_cluster import titled
 
 # Each phase ends when vLLM's log first says this.
@@ -23,62 +29,88 @@ PHASES = {
     "The engine core starts": "Initializing a V1 LLM engine",
     "The model loads": "init engine (",
 }
-AT_ONCE = {"look_back_period_s": 1, "downscale_delay_s": 1}  # These only shorten the wait between rounds.
+LAST_PHASE = "The app starts and answers"  # It ends with the first token.
+QUICK_DOWNSCALE = {"look_back_period_s": 1, "downscale_delay_s": 1}  # These only shorten the wait between rounds.
+POLL_S = 0.05
+
+PhaseSeconds = dict[str, float]
 
 
-def ask(url):
+def wait_until_listening(url: str) -> None:
     address = urlsplit(url)
     while True:
         with contextlib.suppress(ConnectionRefusedError), socket.create_connection((address.hostname, address.port)):
-            break
-        time.sleep(0.05)
-    (stream,) = asyncio.run(closed_loop(f"{url}/v1/completions", [{"model": "m", "prompt": "a"}], 2, 1))[1]
+            return
+        time.sleep(POLL_S)
+
+
+def first_token_time(url: str) -> float:
+    """Send a request as soon as the server listens. Returns the clock's reading at its first token."""
+    wait_until_listening(url)
+    (stream,) = closed_loop(f"{url}/v1/completions", [{"model": "m", "prompt": "a"}], tokens=2, clients=1).streams
     return stream.arrivals[0]
 
 
-def phases(url, find_log, start):
-    """The seconds of each phase, and then of what is left until the first token."""
-    ends = {}
+def time_phases(url: str, find_log: Callable[[], Path | None]) -> PhaseSeconds:
+    """Send a request, and follow vLLM's log until it is answered."""
+    start = time.perf_counter()
+    ends: dict[str, float] = {}
     with ThreadPoolExecutor(1) as pool:
-        first_token = pool.submit(ask, url)
+        first_token = pool.submit(first_token_time, url)
         while not first_token.done():
             if log := find_log():
-                text = log.read_text(errors="replace")
-                ends = {name: time.perf_counter() for name, mark in PHASES.items() if mark in text} | ends
-            time.sleep(0.05)
-    marks = [start, *(ends[name] for name in PHASES), first_token.result()]
-    return [marks[index + 1] - marks[index] for index in range(len(marks) - 1)]
+                logged = log.read_text(errors="replace")
+                for phase, mark in PHASES.items():
+                    if mark in logged:
+                        ends.setdefault(phase, time.perf_counter())
+            time.sleep(POLL_S)
+    boundaries = [start, *(ends[phase] for phase in PHASES), first_token.result()]
+    durations = [later - earlier for earlier, later in itertools.pairwise(boundaries)]
+    return dict(zip([*PHASES, LAST_PHASE], durations, strict=True))
 
 
-def ours(service):
-    logs = service.log_folder / "serve"
-    earlier = set(logs.glob("engine_*"))
-    seconds = phases(service.url, lambda: min(set(logs.glob("engine_*")) - earlier, default=None), time.perf_counter())
+def start_nemoserve(service: Service) -> PhaseSeconds:
+    """Wake the idle model, and wait until it is idle again."""
+    log_folder: Path = service.log_folder / "serve"
+    earlier_logs = set(log_folder.glob("engine_*"))
+
+    def new_log() -> Path | None:
+        return min(set(log_folder.glob("engine_*")) - earlier_logs, default=None)
+
+    seconds = time_phases(service.url, new_log)
     service.wait_for_replicas("m", 0)
     assert not titled(service.process, "ray::ServeReplica:m:Replica")
     return seconds
 
 
-def theirs(service):
+def start_vllm(service: Service) -> PhaseSeconds:
     log = service.folder / "vllm.log"
     with vllms_own_server(TINY, log) as url:
-        return phases(url, lambda: log, time.perf_counter())
+        return time_phases(url, lambda: log)
 
 
-def main():
+def report(starts: dict[str, list[PhaseSeconds]]) -> None:
+    print_heading("Seconds", *starts)
+    for phase in [*PHASES, LAST_PHASE]:
+        medians = [statistics.median(start[phase] for start in rounds) for rounds in starts.values()]
+        print_row(phase, *(f"{median:.1f}" for median in medians))
+    totals = {server: [sum(start.values()) for start in rounds] for server, rounds in starts.items()}
+    print_row("In all (range)", *(median_and_range(seconds, ".1f") for seconds in totals.values()))
+    print(f"\nRatio: {median_and_range(ratios_of(totals['nemoserve'], totals['vLLM']))}")
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=3)
-    options, runs = parser.parse_args(), {theirs: [], ours: []}
-    with serving(application("m", TINY | {"autoscaling": {"min_replicas": 0} | AT_ONCE})) as service:
+    options = parser.parse_args()
+    starters = {"vLLM": start_vllm, "nemoserve": start_nemoserve}
+    starts: dict[str, list[PhaseSeconds]] = {server: [] for server in starters}
+    with serving(application("m", TINY | {"autoscaling": {"min_replicas": 0} | QUICK_DOWNSCALE})) as service:
         service.wait_for_phase("m", "idle")
-        for round_ in range(options.rounds):
-            for run in list(runs)[:: (-1) ** round_]:
-                runs[run].append(run(service))
-    print_heading("Seconds", "vLLM", "nemoserve")
-    for index, name in enumerate([*PHASES, "The app starts and answers"]):
-        print_row(name, *(f"{statistics.median(each[index] for each in runs[run]):.1f}" for run in runs))
-    print_row("In all (range)", *(spread(list(map(sum, runs[run])), ".1f") for run in runs))
-    print(f"\nRatio: {spread([sum(our) / sum(their) for their, our in zip(*runs.values(), strict=True)])}")
+        for round_index in range(options.rounds):
+            for server in alternating(starters, round_index):
+                starts[server].append(starters[server](service))
+    report(starts)
 
 
 if __name__ == "__main__":

@@ -2,83 +2,101 @@
 
 import asyncio
 import itertools
-import statistics
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import aiohttp
 import orjson
 
-KEY = "benchmark"
+from nemoserve.json_types import JsonObject
+
+API_KEY = "benchmark"
+_TAIL_BYTES = 600  # The end of an answer that is this long holds the count of its tokens.
 
 
 class Stream(NamedTuple):
+    """One streamed answer, and when its parts came."""
+
     first_token_s: float
     arrivals: list[float]  # Of each read from the first token on.
     tokens: int
     body: bytes
 
     @property
-    def per_token_s(self):
+    def per_token_s(self) -> float:
         return (self.arrivals[-1] - self.arrivals[0]) / (self.tokens - 1)
 
     @property
-    def pauses_s(self):
+    def pauses_s(self) -> list[float]:
         return [later - earlier for earlier, later in itertools.pairwise(self.arrivals)]
 
     @property
-    def text(self):
-        choices = (each for event in self.body.split(b"data: ")[1:-1] for each in orjson.loads(event)["choices"])
-        return "".join(each["text"] if "text" in each else each["delta"].get("content") or "" for each in choices)
+    def text(self) -> str:
+        events = self.body.split(b"data: ")[1:-1]  # The last is the end mark.
+        choices = [choice for event in events for choice in orjson.loads(event)["choices"]]
+        return "".join(map(_text_of_choice, choices))
 
 
-def session(**options):
-    headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
-    options = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout(900)} | options
-    return aiohttp.ClientSession(headers=headers, **options)
+class LoadResult(NamedTuple):
+    seconds: float  # For all the requests together.
+    streams: list[Stream]  # In the order in which they ended.
 
 
-async def stream(client, url, body, tokens):
+def _text_of_choice(choice: JsonObject) -> str:
+    text: str | None = choice["text"] if "text" in choice else choice["delta"].get("content")
+    return text or ""
+
+
+def session(base_url: str | None = None) -> aiohttp.ClientSession:
+    """A client that sends the API key, and opens as many connections as it is asked for."""
+    return aiohttp.ClientSession(
+        base_url,
+        headers={"Authorization": f"Bearer {API_KEY}", "Content-Type": "application/json"},
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(900),
+    )
+
+
+async def stream(http: aiohttp.ClientSession, url: str, body: JsonObject, tokens: int) -> Stream:
     """Exactly `tokens` tokens, by the server's own count, or the benchmark ends."""
     fixed = {"max_tokens": tokens, "ignore_eos": True, "temperature": 0, "stream": True}
     data = orjson.dumps(body | fixed | {"stream_options": {"include_usage": True}})
-    pieces, arrivals, start = [], [], time.perf_counter()
-    async with client.post(url, data=data) as response:
+    pieces = []
+    arrivals: list[float] = []
+    start = time.perf_counter()
+    async with http.post(url, data=data) as response:
         async for piece in response.content.iter_any():
             pieces.append(piece)
-            if arrivals or piece.count(b"data: ") > piece.count(b'"role"'):  # A chat opens with no token.
+            if arrivals or _holds_a_token(piece):
                 arrivals.append(time.perf_counter())
     answer = b"".join(pieces)
-    if not answer.endswith(b"data: [DONE]\n\n") or b'"completion_tokens":%d' % tokens not in answer[-600:]:
-        raise SystemExit(f"A request failed with {response.status}: {answer[-600:]}")
+    tail = answer[-_TAIL_BYTES:]
+    is_complete = tail.endswith(b"data: [DONE]\n\n")
+    has_every_token = b'"completion_tokens":%d' % tokens in tail
+    if not (is_complete and has_every_token):
+        raise SystemExit(f"A request failed with {response.status}: {tail!r}")
     return Stream(arrivals[0] - start, arrivals, tokens, answer)
 
 
-async def closed_loop(url, bodies, tokens, clients):
-    """Each client sends the next body once it has its answer. Returns the seconds that all took, and the streams."""
-    waiting, streams = iter(bodies), []
+def _holds_a_token(piece: bytes) -> bool:
+    """A chat opens with an event that has a role and no token."""
+    return piece.count(b"data: ") > piece.count(b'"role"')
 
-    async def one_client(client):
+
+def closed_loop(url: str, bodies: Iterable[JsonObject], tokens: int, clients: int) -> LoadResult:
+    """Each client sends the next body once it has its answer."""
+    waiting = iter(bodies)
+    streams = []
+
+    async def one_client(http: aiohttp.ClientSession) -> None:
         for body in waiting:
-            streams.append(await stream(client, url, body, tokens))
+            streams.append(await stream(http, url, body, tokens))
 
-    async with session() as client:
-        start = time.perf_counter()
-        await asyncio.gather(*(one_client(client) for _ in range(clients)))
-        return time.perf_counter() - start, streams
+    async def all_clients() -> LoadResult:
+        async with session() as http:
+            start = time.perf_counter()
+            await asyncio.gather(*(one_client(http) for _ in range(clients)))
+            return LoadResult(time.perf_counter() - start, streams)
 
-
-def p99(values):
-    return statistics.quantiles(values, n=100, method="inclusive")[-1]
-
-
-def spread(values, form=".2f"):
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
-
-
-def print_heading(*columns):
-    print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-
-
-def print_row(*cells):
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+    return asyncio.run(all_clients())

@@ -2,44 +2,63 @@
 
 import asyncio
 import os
+from collections.abc import AsyncIterator
 
 from ray import serve
+from ray.serve.handle import DeploymentHandle
+from starlette.requests import Request
 from starlette.responses import StreamingResponse
+from starlette.types import Message
 
-from benchmarks.peers import spec_like_ours
+from benchmarks.bare_vllm import spec_like_ours
+from nemoserve.engine.options import EngineSpec
 from nemoserve.engine.requests.asgi_call import Generation, current_generation
 from nemoserve.engine.startup import start_vllm
+from nemoserve.json_types import JsonObject
 
 
 class Engine:
-    async def __init__(self, spec):
+    """The deployment that runs vLLM."""
+
+    async def __init__(self, spec: EngineSpec) -> None:  # type: ignore[misc]  # Serve awaits a constructor.
         os.environ.update(spec.environment)
         self.engine = await start_vllm(spec, "m")
 
-    async def chunks(self, body):
+    async def chunks(self, body: bytes) -> AsyncIterator[bytes]:
+        """Pass a completion request through vLLM's ASGI app, and yield each piece of the response's body."""
         current_generation.set(Generation(not_resumable="the engine must merge no chunks"))
-        scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
-        scope["headers"] = [(b"content-type", b"application/json")]
-        incoming, outgoing = asyncio.Queue(), asyncio.Queue()
-        incoming.put_nowait({"type": "http.request", "body": body})
-        answering = asyncio.create_task(self.engine.app(scope, incoming.get, outgoing.put))
-        await outgoing.get()
-        while (message := await outgoing.get()).get("more_body"):
+        scope = {
+            "type": "http",
+            "method": "POST",
+            "path": "/v1/completions",
+            "query_string": b"",
+            "headers": [(b"content-type", b"application/json")],
+        }
+        to_app: asyncio.Queue[Message] = asyncio.Queue()
+        from_app: asyncio.Queue[Message] = asyncio.Queue()
+        to_app.put_nowait({"type": "http.request", "body": body})
+        handler = asyncio.ensure_future(self.engine.app(scope, to_app.get, from_app.put))
+        await from_app.get()  # The status and the headers.
+        while (message := await from_app.get()).get("more_body"):
             yield message["body"]
-        await answering
+        await handler
 
 
 class Front:
-    def __init__(self, engine):
+    """The deployment that takes HTTP requests."""
+
+    def __init__(self, engine: DeploymentHandle) -> None:
         self.chunks = engine.options(method_name="chunks", stream=True)
 
-    async def __call__(self, request):
+    async def __call__(self, request: Request) -> StreamingResponse:
         return StreamingResponse(self.chunks.remote(await request.body()), media_type="text/event-stream")
 
 
-def build(args):
+def build(args: JsonObject) -> serve.Application:
+    """The builder for a serve config. It takes the `args` of a nemoserve model."""
     spec = spec_like_ours(args)
     gpus = args["gpu_fraction"] if spec.device == "cuda" else 0
     options = {"max_ongoing_requests": 1000, "logging_config": {"enable_access_log": False}}
     engine = serve.deployment(Engine, ray_actor_options={"num_cpus": 0, "num_gpus": gpus}, **options)
-    return serve.deployment(Front, ray_actor_options={"num_cpus": 0}, **options).bind(engine.bind(spec))
+    front = serve.deployment(Front, ray_actor_options={"num_cpus": 0}, **options)
+    return front.bind(engine.bind(spec))

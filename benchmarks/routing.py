@@ -10,100 +10,147 @@ import re
 import statistics
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
+import aiohttp
 from ray.serve._private.request_router import PowerOfTwoChoicesRequestRouter
+from ray.serve.request_router import PendingRequest
 
-from benchmarks.load import print_heading, print_row, session, spread, stream
-from benchmarks.peers import SMOL, application, routed_by, serving, spec_like_ours, words
+from benchmarks.bare_vllm import spec_like_ours
+from benchmarks.load import Stream, session, stream
+from benchmarks.rounds import alternating
+from benchmarks.service import application, routed_by, serving
+from benchmarks.tables import median_and_range, print_heading, print_row
+from benchmarks.workloads import SMOL, words
 from nemoserve.config import ModelArgs
 from nemoserve.engine.sizing.model_shape import ModelShape
+from nemoserve.json_types import JsonObject
 
-CLIENTS, ANSWER_TOKENS = 4, 2
-CONVERSATIONS, OPENING_WORDS, TURNS = 12, 480, 3
+MODELS = ("default", "ours")  # The same model twice, named for its router.
+CLIENTS = 4
+ANSWER_TOKENS = 2
+CONVERSATIONS = 12
+OPENING_WORDS = 480
+FOLLOW_UPS = 3
+BLOCK_TOKENS = 128
 # A replica holds three quarters of the conversations, at 4 whole blocks each, and a part block of each running one.
-CACHED_TOKENS = (9 * 4 + CLIENTS // 2) * 128
-CACHED = re.compile(rb'"cached_tokens":(\d+)')
+KV_CACHE_BLOCKS = (CONVERSATIONS * 3 // 4) * 4 + CLIENTS // 2
+CACHED_TOKENS = re.compile(rb'"cached_tokens":(\d+)')
+
+Message = dict[str, str]
 
 
-class Turn(NamedTuple):
-    first_token_s: float
+class Traffic(NamedTuple):
+    openings: list[list[Message]]  # The first request of each chat.
+    follow_ups: int = 0  # How many more requests each chat makes.
+
+
+class Result(NamedTuple):
+    first_token_s: float  # The median.
     whole_s: float
-    hit_rate: float
+    hit_rate: float  # The share of requests that found a prefix in the KV cache.
 
 
 class ServesDefault(PowerOfTwoChoicesRequestRouter):
     """Without our key, which it would take for a multiplexed model's and wait for a replica that has it."""
 
-    def _add_pending_request_to_indices(self, pending_request):
+    def _add_pending_request_to_indices(self, pending_request: PendingRequest) -> None:
         pending_request.metadata.multiplexed_model_id = ""
         super()._add_pending_request_to_indices(pending_request)
 
 
-def user(chance, count):
-    return {"role": "user", "content": words(chance, count)}
+def user_message(rng: random.Random, word_count: int) -> Message:
+    return {"role": "user", "content": words(rng, word_count)}
 
 
-def conversations(chance):
-    return [[user(chance, OPENING_WORDS)] for _ in range(CONVERSATIONS)], TURNS
+def conversations(rng: random.Random) -> Traffic:
+    return Traffic([[user_message(rng, OPENING_WORDS)] for _ in range(CONVERSATIONS)], FOLLOW_UPS)
 
 
-def nothing_shared(chance):
-    return [[user(chance, 130)] for _ in range(32)], 0
+def nothing_shared(rng: random.Random) -> Traffic:
+    return Traffic([[user_message(rng, 130)] for _ in range(32)])
 
 
-def one_hot_prefix(chance):
-    system = user(random.Random(0), 380) | {"role": "system"}
-    return [[system, user(chance, 10)] for _ in range(40)], 0
+def one_hot_prefix(rng: random.Random) -> Traffic:
+    system_message = {"role": "system", "content": words(random.Random(0), 380)}
+    return Traffic([[system_message, user_message(rng, 10)] for _ in range(40)])
 
 
-async def talk(url, model, chats, later_turns, chance):
-    """Where there are later turns, only their first tokens and hits count."""
-    waiting, counted = deque((list(chat), 0) for chat in chats), []
+def is_cache_hit(answer: Stream) -> bool:
+    cached_tokens = CACHED_TOKENS.findall(answer.body)[0]
+    return int(cached_tokens) > 0
 
-    async def one_client(client):
+
+async def talk(url: str, model: str, traffic: Traffic, rng: random.Random) -> Result:
+    """Hold every chat to its end. Where there are follow-ups, only their first tokens and hits count."""
+    waiting = deque((messages, 0) for messages in traffic.openings)
+    counted: list[Stream] = []
+
+    async def one_client(http: aiohttp.ClientSession) -> None:
         while waiting:
-            waiting.rotate(chance.randrange(len(waiting)))  # Users come back in no order.
+            waiting.rotate(rng.randrange(len(waiting)))  # Users come back in no order.
             messages, turn = waiting.popleft()
-            answer = await stream(client, url, {"model": model, "messages": messages}, ANSWER_TOKENS)
-            counted.extend([answer] if turn or not later_turns else [])
-            if turn < later_turns:
-                waiting.append(([*messages, {"role": "assistant", "content": answer.text}, user(chance, 6)], turn + 1))
+            answer = await stream(http, url, {"model": model, "messages": messages}, ANSWER_TOKENS)
+            if turn > 0 or not traffic.follow_ups:
+                counted.append(answer)
+            if turn < traffic.follow_ups:
+                follow_up = [*messages, {"role": "assistant", "content": answer.text}, user_message(rng, 6)]
+                waiting.append((follow_up, turn + 1))
 
-    async with session() as client:
+    async with session() as http:
         start = time.perf_counter()
-        await asyncio.gather(*(one_client(client) for _ in range(CLIENTS)))
-        seconds = time.perf_counter() - start
-    cached = [int(CACHED.search(each.body)[1]) > 0 for each in counted]
-    return Turn(statistics.median(each.first_token_s for each in counted), seconds, statistics.mean(cached))
+        await asyncio.gather(*(one_client(http) for _ in range(CLIENTS)))
+        whole_s = time.perf_counter() - start
+    first_token_s = statistics.median(answer.first_token_s for answer in counted)
+    return Result(first_token_s, whole_s, hit_rate=statistics.mean(map(is_cache_hit, counted)))
 
 
-def main():
+def summary(results: list[Result]) -> str:
+    first_token_ms = statistics.median(result.first_token_s for result in results) * 1e3
+    hit_rate = statistics.median(result.hit_rate for result in results)
+    return f"{first_token_ms:,.0f}, {hit_rate:.0%}"
+
+
+def compare_routers(url: str, make_traffic: Callable[[random.Random], Traffic], rounds: int) -> None:
+    results: dict[str, list[Result]] = {model: [] for model in MODELS}
+    for round_index in range(rounds):
+        for model in alternating(MODELS, round_index):
+            rng = random.Random(f"{make_traffic.__name__} {round_index}")  # Both routers get the same chats.
+            results[model].append(asyncio.run(talk(url, model, make_traffic(rng), rng)))
+    pairs = list(zip(results["ours"], results["default"], strict=True))
+    print_row(
+        make_traffic.__name__.replace("_", " "),
+        summary(results["default"]),
+        summary(results["ours"]),
+        median_and_range([ours.first_token_s / default.first_token_s for ours, default in pairs]),
+        median_and_range([ours.whole_s / default.whole_s for ours, default in pairs]),
+    )
+
+
+def two_models() -> list[JsonObject]:
+    """Their KV caches are so small that it matters which replica a chat comes back to."""
+    shape = ModelShape.from_folder(spec_like_ours(SMOL).folder)
+    kv_cache_bytes = KV_CACHE_BLOCKS * BLOCK_TOKENS * shape.worker_kv_bytes_per_token(ModelArgs(**SMOL))
+    engine = {"kv_cache_memory_bytes": kv_cache_bytes, "enable_prompt_tokens_details": True}
+    args = SMOL | {"autoscaling": {"min_replicas": 2}, "engine": engine}
+    return [application("default", args, **routed_by("benchmarks.routing:ServesDefault")), application("ours", args)]
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    token_bytes = ModelShape.from_folder(spec_like_ours(SMOL).folder).worker_kv_bytes_per_token(ModelArgs(**SMOL))
-    engine = {"kv_cache_memory_bytes": CACHED_TOKENS * token_bytes, "enable_prompt_tokens_details": True}
-    args = SMOL | {"autoscaling": {"min_replicas": 2}, "engine": engine}
-    models = application("default", args, **routed_by("benchmarks.routing:ServesDefault")), application("ours", args)
-    with serving(*models, RAY_OVERRIDE_RESOURCES='{"CPU": 4}') as service:
-        url, names = f"{service.url}/v1/chat/completions", ["default", "ours"]
-        for name in names:
-            service.wait_for_replicas(name, 2)
-            asyncio.run(talk(url, name, nothing_shared(random.Random(-1))[0][:4], 0, random.Random(0)))
-        ratios = "Ratio (range)", "Ratio of the whole time"
-        print_heading("Traffic", "Serve's default: ms, hits", "nemoserve: ms, hits", *ratios)
-        for traffic in (conversations, nothing_shared, one_hot_prefix):
-            results = {name: [] for name in names}
-            for round_ in range(options.rounds):
-                for name in names[:: (-1) ** round_]:
-                    chance = random.Random(f"{traffic.__name__} {round_}")
-                    results[name].append(asyncio.run(talk(url, name, *traffic(chance), chance)))
-            medians = [Turn(*map(statistics.median, zip(*results[name], strict=True))) for name in names]
-            cells = [f"{each.first_token_s * 1e3:,.0f}, {each.hit_rate:.0%}" for each in medians]
-            pairs = list(zip(results["ours"], results["default"], strict=True))
-            ratios = [spread([ours[index] / theirs[index] for ours, theirs in pairs]) for index in (0, 1)]
-            print_row(traffic.__name__.replace("_", " "), *cells, *ratios)
+    with serving(*two_models(), RAY_OVERRIDE_RESOURCES='{"CPU": 4}') as service:
+        url = f"{service.url}/v1/chat/completions"
+        warm_up = Traffic(nothing_shared(random.Random(-1)).openings[:CLIENTS])
+        for model in MODELS:
+            service.wait_for_replicas(model, 2)
+            asyncio.run(talk(url, model, warm_up, random.Random(0)))
+        ratio_columns = "Ratio (range)", "Ratio of the whole time"
+        print_heading("Traffic", "Serve's default: ms, hits", "nemoserve: ms, hits", *ratio_columns)
+        for make_traffic in (conversations, nothing_shared, one_hot_prefix):
+            compare_routers(url, make_traffic, options.rounds)
 
 
 if __name__ == "__main__":
