@@ -1,50 +1,69 @@
 """Writes the Kustomize examples and the Grafana dashboard: python cluster/generate.py [FOLDER]
 
-A test holds what is committed against what this writes.
+A test checks that the committed files are what this writes.
 """
 
 import contextlib
+import io
 import json
 import shlex
+import string
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
-from nemoserve.cli.main import main
+from nemoserve.cli.main import main as run_nemoserve
+from nemoserve.json_types import JsonObject
 
-LLAMA = {"checkpoint": "/checkpoints/llama.nemo", "adapter_dir": "/adapters/llama"}
-# Name: what it shows, the model's args if there is a config, and the flags of `nemoserve manifest`.
+
+class Example(NamedTuple):
+    """A folder in cluster/examples."""
+
+    summary: str
+    model_args: JsonObject | None  # None if it needs no serve config.
+    flags: str = ""  # Those of `nemoserve manifest`.
+
+
+class Panel(NamedTuple):
+    """A graph on the dashboard."""
+
+    unit: str
+    legend: str
+    queries: list[str]
+
+
+LLAMA: JsonObject = {"checkpoint": "/checkpoints/llama.nemo", "adapter_dir": "/adapters/llama"}
 EXAMPLES = {
-    "one-gpu": ("One model on one GPU.", LLAMA, ""),
-    "multi-node": (
+    "one-gpu": Example("One model on one GPU.", LLAMA),
+    "multi-node": Example(
         "TP 8 x PP 2: each replica spans two nodes, and a second replica comes with load.",
         LLAMA | {"tensor_parallel_size": 8, "pipeline_parallel_size": 2, "autoscaling": {"max_replicas": 2}},
-        "",
     ),
-    "cpu": ("No GPU.", LLAMA | {"cpus_per_worker": 8}, "--device cpu --image nemoserve-cpu:0.1.0"),
-    "neuron": (
+    "cpu": Example("No GPU.", LLAMA | {"cpus_per_worker": 8}, "--device cpu --image nemoserve-cpu:0.1.0"),
+    "neuron": Example(
         "AWS Neuron.",
         {"checkpoint": LLAMA["checkpoint"], "tensor_parallel_size": 2},
         "--device neuron --image nemoserve-neuron:0.1.0",
     ),
-    "head-fault-tolerance": (
+    "head-fault-tolerance": Example(
         "Ray's state is in your Redis, so the replicas outlive the head and need not start again.",
         LLAMA | {"autoscaling": {"min_replicas": 2}},
         "--redis redis:6379",
     ),
-    "in-place-upgrade": (
+    "in-place-upgrade": Example(
         "No second cluster is started for an upgrade, so it needs no second set of GPUs.",
         LLAMA | {"autoscaling": {"min_replicas": 2}},
         "--in-place",
     ),
-    "batch": (
+    "batch": Example(
         "An offline batch on four GPUs.",
         LLAMA | {"autoscaling": {"max_replicas": 4}},
         "--name nemoserve-batch --batch /cache/batches/input.jsonl /cache/batches/output.jsonl",
     ),
-    "selftest": (
+    "selftest": Example(
         "The self-test at TP 2 x PP 2, on four GPUs. Read its report with: kubectl logs -f job/nemoserve-selftest",
         None,
         "--selftest 2 2",
@@ -52,92 +71,113 @@ EXAMPLES = {
 }
 
 
-def rate(metric, by="model"):
+def rate(metric: str, by: str = "model") -> str:
+    """The PromQL for how fast a counter rises."""
     return f"sum by ({by}) (rate(ray_{metric}[$__rate_interval]))"
 
 
-def quantile(metric, by):
-    return [f"histogram_quantile({share}, {rate(f'{metric}_bucket', f'{by}, le')})" for share in (0.5, 0.99)]
+def median_and_p99(histogram: str, by: str) -> list[str]:
+    buckets = rate(f"{histogram}_bucket", by=f"{by}, le")
+    return [f"histogram_quantile({quantile}, {buckets})" for quantile in (0.5, 0.99)]
 
 
-# Title: the unit, the legend, and the queries.
 PANELS = {
-    "Ready": ("bool", "{{model}}", ["max by (model) (ray_nemoserve_model_ready)"]),
-    "Replicas": ("short", "{{model}}", ["max by (model) (ray_nemoserve_replicas)"]),
-    "Requests": ("reqps", "{{model}} {{status}}", [rate("nemoserve_requests_total", "model, status")]),
-    "First token, median and p99": ("s", "{{model}}", quantile("nemoserve_first_token_seconds", "model")),
-    "Between tokens, median and p99": (
+    "Ready": Panel("bool", "{{model}}", ["max by (model) (ray_nemoserve_model_ready)"]),
+    "Replicas": Panel("short", "{{model}}", ["max by (model) (ray_nemoserve_replicas)"]),
+    "Requests": Panel("reqps", "{{model}} {{status}}", [rate("nemoserve_requests_total", "model, status")]),
+    "First token, median and p99": Panel("s", "{{model}}", median_and_p99("nemoserve_first_token_seconds", "model")),
+    "Between tokens, median and p99": Panel(
         "s",
         "{{model_name}}",
-        quantile("vllm_inter_token_latency_seconds", "model_name"),
+        median_and_p99("vllm_inter_token_latency_seconds", "model_name"),
     ),
-    "Generated tokens a second": ("short", "{{model_name}}", [rate("vllm_generation_tokens_total", "model_name")]),
-    "In flight": ("short", "{{model}}", ["sum by (model) (ray_nemoserve_requests_in_flight)"]),
-    "Queued in the ingress": ("short", "{{model}}", ["sum by (model) (ray_nemoserve_queued_requests)"]),
-    "Shed": ("reqps", "{{model}}", [rate("nemoserve_shed_requests_total")]),
-    "KV cache in use": ("percentunit", "{{model_name}}", ["avg by (model_name) (ray_vllm_kv_cache_usage_perc)"]),
-    "Moved from a lost replica": ("reqps", "{{model}} {{kind}}", [rate("nemoserve_resumptions_total", "model, kind")]),
-    "Adapter hits": ("reqps", "{{model}} {{result}}", [rate("nemoserve_adapter_requests_total", "model, result")]),
-    "Conversions": (
+    "Generated tokens a second": Panel("short", "{{model_name}}", [rate("vllm_generation_tokens_total", "model_name")]),
+    "In flight": Panel("short", "{{model}}", ["sum by (model) (ray_nemoserve_requests_in_flight)"]),
+    "Queued in the ingress": Panel("short", "{{model}}", ["sum by (model) (ray_nemoserve_queued_requests)"]),
+    "Shed": Panel("reqps", "{{model}}", [rate("nemoserve_shed_requests_total")]),
+    "KV cache in use": Panel("percentunit", "{{model_name}}", ["avg by (model_name) (ray_vllm_kv_cache_usage_perc)"]),
+    "Moved from a lost replica": Panel(
+        "reqps", "{{model}} {{kind}}", [rate("nemoserve_resumptions_total", "model, kind")]
+    ),
+    "Adapter hits": Panel("reqps", "{{model}} {{result}}", [rate("nemoserve_adapter_requests_total", "model, result")]),
+    "Conversions": Panel(
         "ops",
         "{{model}} {{kind}} {{outcome}}",
         [rate("nemoserve_conversions_total", "model, kind, outcome")],
     ),
 }
+PANELS_PER_ROW = 3
+PANEL_SIZE = 8  # Grafana's grid is 24 wide.
 
 
-def dashboard():
-    panels = [
-        {
-            "id": index + 1,
-            "type": "timeseries",
-            "title": title,
-            "datasource": {"type": "prometheus", "uid": "${source}"},
-            "gridPos": {"x": index % 3 * 8, "y": index // 3 * 8, "w": 8, "h": 8},
-            "fieldConfig": {"defaults": {"unit": unit}},
-            "targets": [
-                {"refId": ref, "expr": query, "legendFormat": legend} for ref, query in zip("AB", queries, strict=False)
-            ],
-        }
-        for index, (title, (unit, legend, queries)) in enumerate(PANELS.items())
+def grafana_panel(index: int, title: str, panel: Panel) -> JsonObject:
+    row, column = divmod(index, PANELS_PER_ROW)
+    targets = [
+        {"refId": letter, "expr": query, "legendFormat": panel.legend}
+        for letter, query in zip(string.ascii_uppercase, panel.queries, strict=False)
     ]
+    return {
+        "id": index + 1,
+        "type": "timeseries",
+        "title": title,
+        "datasource": {"type": "prometheus", "uid": "${source}"},
+        "gridPos": {"x": column * PANEL_SIZE, "y": row * PANEL_SIZE, "w": PANEL_SIZE, "h": PANEL_SIZE},
+        "fieldConfig": {"defaults": {"unit": panel.unit}},
+        "targets": targets,
+    }
+
+
+def dashboard() -> JsonObject:
+    """The dashboard as Grafana imports it. Its viewer chooses the Prometheus, in the variable `source`."""
     source = {"name": "source", "type": "datasource", "query": "prometheus"}
     return {
         "uid": "nemoserve",
         "title": "nemoserve",
         "schemaVersion": 39,
         "templating": {"list": [source]},
-        "panels": panels,
+        "panels": [grafana_panel(index, title, panel) for index, (title, panel) in enumerate(PANELS.items())],
     }
 
 
-def serve_config(args):
+def serve_config(model_args: JsonObject) -> str:
     ingress = {"name": "nemoserve", "import_path": "nemoserve_ray:build_ingress"}
-    model = {"name": "llama", "import_path": "nemoserve_ray:build_model", "route_prefix": None, "args": args}
+    model = {"name": "llama", "import_path": "nemoserve_ray:build_model", "route_prefix": None, "args": model_args}
     return yaml.safe_dump({"applications": [ingress, model]}, sort_keys=False)
 
 
-def write_example(folder, summary, args, flags):
+def kustomization(example: Example) -> str:
+    resources = ["../../base", "ray.yaml"] if example.model_args else ["ray.yaml"]
+    document = {"apiVersion": "kustomize.config.k8s.io/v1beta1", "kind": "Kustomization", "resources": resources}
+    return yaml.safe_dump(document)
+
+
+def manifest(example: Example) -> str:
+    """What `nemoserve manifest` prints for the example, under a comment that gives the command."""
+    config_argument = ["serve_config.yaml"] if example.model_args else []
+    arguments = ["manifest", *config_argument, *shlex.split(example.flags)]
+    printed = io.StringIO()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), contextlib.redirect_stdout(printed):
+        if example.model_args:
+            Path("serve_config.yaml").write_text(serve_config(example.model_args))
+        exit_status = run_nemoserve(arguments)
+    if exit_status:
+        sys.exit(1)
+    return f"# {example.summary}\n# Generated by: nemoserve {shlex.join(arguments)}\n{printed.getvalue()}"
+
+
+def write_example(folder: Path, example: Example) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    kustomization = {
-        "apiVersion": "kustomize.config.k8s.io/v1beta1",
-        "kind": "Kustomization",
-        "resources": ["../../base", "ray.yaml"] if args else ["ray.yaml"],
-    }
-    (folder / "kustomization.yaml").write_text(yaml.safe_dump(kustomization))
-    words = ["manifest", *(["serve_config.yaml"] if args else []), *shlex.split(flags)]
-    with open(folder / "ray.yaml", "w") as file, tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        if args:
-            Path("serve_config.yaml").write_text(serve_config(args))
-        print(f"# {summary}\n# Generated by: nemoserve {shlex.join(words)}", file=file)
-        with contextlib.redirect_stdout(file):
-            if main(words):
-                sys.exit(1)
+    (folder / "kustomization.yaml").write_text(kustomization(example))
+    (folder / "ray.yaml").write_text(manifest(example))
+
+
+def main() -> None:
+    root = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent
+    for name, example in EXAMPLES.items():
+        write_example(root / "examples" / name, example)
+    (root / "monitoring").mkdir(exist_ok=True)
+    (root / "monitoring" / "dashboard.json").write_text(json.dumps(dashboard(), indent=2) + "\n")
 
 
 if __name__ == "__main__":
-    root = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent
-    for name, example in EXAMPLES.items():
-        write_example(root / "examples" / name, *example)
-    (root / "monitoring").mkdir(exist_ok=True)
-    (root / "monitoring" / "dashboard.json").write_text(json.dumps(dashboard(), indent=2) + "\n")
+    main()

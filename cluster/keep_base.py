@@ -11,40 +11,61 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from importlib.metadata import distributions
 from pathlib import Path
 
 KEPT = re.compile(r"(vllm|torch|triton|nvidia-).*")
 
 
-def normalized(name):
+def normalized(name: str) -> str:
+    """The one spelling of a package's name by which installers compare it."""
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-def installed():
-    # Of two copies of a package, Python imports the first.
-    return {normalized(each.name): each.version for each in reversed(list(distributions()))}
+def installed_versions() -> dict[str, str]:
+    versions: dict[str, str] = {}
+    for package in distributions():
+        versions.setdefault(normalized(package.name), package.version)  # Of two copies, Python imports the first.
+    return versions
 
 
-def main(pins_file, *command):
-    before = installed()
-    kept = {name: version for name, version in before.items() if KEPT.fullmatch(name)}
-    pins = [pin for pin in Path(pins_file).read_text().splitlines() if normalized(pin.partition("==")[0]) not in before]
+def pinned_package(pin: str) -> str:
+    name, _, _ = pin.partition("==")
+    return normalized(name)
+
+
+def run_installer(command: Sequence[str], overrides: list[str], constraints: list[str]) -> int:
+    """Returns its exit status. uv takes both lists of requirements from files that its environment names."""
     with tempfile.TemporaryDirectory() as folder:
-        overrides, constraints = Path(folder, "overrides.txt"), Path(folder, "constraints.txt")
-        overrides.write_text("".join(f"{name}=={version}\n" for name, version in kept.items()))
-        constraints.write_text("".join(f"{pin}\n" for pin in pins))
-        for_uv = {"UV_OVERRIDE": str(overrides), "UV_CONSTRAINT": str(constraints)}
-        if status := subprocess.run(command, env=os.environ | for_uv).returncode:
-            sys.exit(status)
-    after = installed()
-    changed = [
-        f"{name} from {version} to {after.get(name, 'none')}"
+        overrides_file = Path(folder, "overrides.txt")
+        overrides_file.write_text("".join(f"{line}\n" for line in overrides))
+        constraints_file = Path(folder, "constraints.txt")
+        constraints_file.write_text("".join(f"{line}\n" for line in constraints))
+        for_uv = {"UV_OVERRIDE": str(overrides_file), "UV_CONSTRAINT": str(constraints_file)}
+        return subprocess.run(command, env=os.environ | for_uv).returncode
+
+
+def require_unchanged(kept: dict[str, str]) -> None:
+    now = installed_versions()
+    changes = [
+        f"{name} from {version} to {now.get(name, 'none')}"
         for name, version in kept.items()
-        if after.get(name) != version
+        if now.get(name) != version
     ]
-    if changed:
-        sys.exit(f"The install changed the base's {', '.join(changed)}. vLLM's kernels were built for those.")
+    if changes:
+        sys.exit(f"The install changed the base's {', '.join(changes)}. vLLM's kernels were built for those.")
+
+
+def main(pins_file: str, *command: str) -> None:
+    base = installed_versions()
+    kept = {name: version for name, version in base.items() if KEPT.fullmatch(name)}
+    overrides = [f"{name}=={version}" for name, version in kept.items()]
+    pins = Path(pins_file).read_text().splitlines()
+    constraints = [pin for pin in pins if pinned_package(pin) not in base]
+    if exit_status := run_installer(command, overrides, constraints):
+        sys.exit(exit_status)
+    require_unchanged(kept)
 
 
 if __name__ == "__main__":
