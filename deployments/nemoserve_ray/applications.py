@@ -37,7 +37,7 @@ _INGRESS_REQUESTS = 100_000  # Each model bounds its own queue.
 _CONVERTER_REQUESTS = 1000  # Each ingress keeps one open.
 _NO_ACCESS_LOG = {"enable_access_log": False}
 # Between deployments Serve carries 4 MB at most, which a batch of embeddings or an image passes.
-_LARGE_MESSAGES = {"runtime_env": {"env_vars": {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30)}}}
+_LARGE_MESSAGES = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30)}
 
 
 def build_ingress(args: JsonObject) -> serve.Application:
@@ -52,12 +52,21 @@ def build_ingress(args: JsonObject) -> serve.Application:
     return serve.deployment(
         Ingress,
         name=INGRESS,
-        ray_actor_options=placement | _LARGE_MESSAGES,
+        ray_actor_options=placement | {"runtime_env": _runtime_env()},
         autoscaling_config=ingress_autoscaling(ingress, len(os.sched_getaffinity(0))),
         max_ongoing_requests=_INGRESS_REQUESTS,
         graceful_shutdown_timeout_s=_INGRESS_DRAIN_S,
         max_surge_percent=100,
     ).bind(ingress)
+
+
+def _runtime_env() -> JsonObject:
+    """The application's `runtime_env`, in which its builder runs, with the switch for large messages added.
+
+    Serve itself passes the application's on only to a deployment that sets none of its own.
+    """
+    inherited = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
+    return inherited | {"env_vars": _LARGE_MESSAGES | inherited.get("env_vars", {})}
 
 
 def _require_keys_if_exposed(ingress: IngressArgs, placement: JsonObject) -> None:
@@ -102,7 +111,7 @@ def _bind_deployments(
         Replica,
         name=REPLICA,
         user_config=asdict(info),
-        ray_actor_options=placement.actor_options | _LARGE_MESSAGES,
+        ray_actor_options=placement.actor_options | {"runtime_env": _runtime_env()},
         placement_group_bundles=placement.bundles,
         placement_group_strategy=placement.strategy,
         autoscaling_config=autoscaling_config(args, device),

@@ -397,3 +397,17 @@ def test_a_source_that_is_down_is_waited_for(cluster):
         store.rm(bucket, recursive=True)
         server.stop()
     assert answer(cluster, "remote") == counted(4)
+
+
+def test_an_applications_runtime_env_reaches_its_replicas(cluster):
+    cluster.deploy()
+    cluster.applications["with-env"] = {
+        "name": "with-env",
+        "import_path": FAKE,
+        "route_prefix": None,
+        "args": {"checkpoint": str(ATLAS.path), "cache_dir": str(cluster.folder / "cache")},
+        "runtime_env": {"env_vars": {"TEAM": "search"}},
+    }
+    cluster.deploy(keep=True)
+    cluster.wait_for_phase("with-env", "ready")
+    assert describe(cluster, "with-env")["team"] == "search"

@@ -50,7 +50,7 @@ class FakeEngine:
         devices = {name: os.environ.get(name) for name in os.environ if "VISIBLE" in name}
         group = ray.util.placement_group_table(ray.util.get_current_placement_group())
         facts = {"pid": os.getpid(), "options": self.options, "devices": devices, "bundles": group["bundles"]}
-        return JSONResponse(facts | {"nodes": group["bundles_to_node_id"]})
+        return JSONResponse(facts | {"nodes": group["bundles_to_node_id"], "team": os.environ.get("TEAM")})
 
     async def complete(self, request):
         body = await request.json()
