@@ -21,13 +21,14 @@ def mistakes_in(text, folder):
     ("right", "wrong", "expected"),
     [
         ("port: 8000", "port: 8000\n  port: 9000", "'port' is given twice"),
-        ("  port: 8000", "\tport: 8000", "Line 5 is indented with a tab"),
-        ("host: 127", "host:\u00a0127", "Line 4 has a no-break space"),
-        ("http_options:", "```yaml\nhttp_options:", "Line 3 is Markdown's code fence"),
+        ("  port: 8000", "\tport: 8000", "Line {line} is indented with a tab"),
+        ("host: 127", "host:\u00a0127", "Line {line} has a no-break space"),
+        ("http_options:", "```yaml\nhttp_options:", "Line {line} is Markdown's code fence"),
     ],
 )
 def test_damaged_yaml_is_explained(tmp_path, right, wrong, expected):
-    assert expected in mistakes_in(DEFAULT_CONFIG.replace(right, wrong, 1), tmp_path)
+    line = 1 + DEFAULT_CONFIG.partition(right)[0].count("\n")
+    assert expected.format(line=line) in mistakes_in(DEFAULT_CONFIG.replace(right, wrong, 1), tmp_path)
 
 
 @pytest.mark.parametrize(
