@@ -135,6 +135,8 @@ class ModelArgs(Section):
     tokenizer: Text | None = None
     training_config: Text | None = None
     overrides: JsonObject = {}  # Corrections to the settings that training recorded.
+    harmless_settings: list[Text] = []  # Keys of the training config that the user knows not to change the model.
+    image_processor: Text | None = None
     weight_storage: Annotated[WeightStorage, _IGNORE_CASE] = "auto"
 
     # The hardware of one replica.

@@ -20,6 +20,10 @@ class UnsupportedError(NemoserveError):
     """The checkpoint may be sound, but it cannot be served as the model that was trained."""
 
 
+class UnknownSettingsError(UnsupportedError):
+    """The training config has settings, or names code, that may have changed the model. None is known to have."""
+
+
 class SourceUnavailableError(NemoserveError):
     """A remote source did not answer. Trying again later may work."""
 

@@ -26,10 +26,10 @@ def test_an_archive_that_holds_no_checkpoint_is_refused(folder_of_notes, tmp_pat
     assert_refused(pack(folder_of_notes, tmp_path / "m.nemo"), "holds no NeMo checkpoint")
 
 
-def test_a_plain_megatron_lm_checkpoint_is_refused(tmp_path):
+def test_a_megatron_checkpoint_with_neither_a_config_nor_args_is_refused(tmp_path):
     source = BRIDGE.unpacked(tmp_path / "source")
     (source / "iter_0000000/run_config.yaml").unlink()
-    assert_refused(source, "plain Megatron-LM")
+    assert_refused(source, "no training config", "--training-config")
 
 
 def test_a_tokenizer_file_outside_the_checkpoint_is_refused(tmp_path):

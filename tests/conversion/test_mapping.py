@@ -20,7 +20,8 @@ def test_a_tensor_that_no_rule_claims_is_refused(tmp_path):
         ({"ffn_hidden_size": 128}, ["linear_fc1.weight", "[384, 128]", "[256, 128]"]),
         ({"num_query_groups": 4}, ["linear_qkv.weight"]),
         ({"num_layers": 1}, ["No rule", "decoder.layers.1"]),
-        ({"num_layers": 10**12}, ["decoder.layers.2", "missing"]),
+        ({"num_layers": 3}, ["decoder.layers.2", "missing"]),
+        ({"num_layers": 10**12}, ["num_layers", "10,000"]),
     ],
 )
 def test_a_config_whose_sizes_disagree_with_the_tensors_is_refused(changes, expected, tmp_path):

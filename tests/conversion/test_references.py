@@ -1,7 +1,6 @@
 """Conversions against what NVIDIA's own code computed."""
 
 import functools
-import json
 
 import pytest
 import torch
@@ -11,16 +10,10 @@ from transformers import AutoTokenizer
 from nemoserve import convert
 from nemoserve.conversion import shards
 from nemoserve.families import registry
-from tests.support.references import ATLAS, CHECKPOINTS, TRAINED, ZARR, Reference, contents
+from tests.support.references import ATLAS, GENERATIVE, TRAINED, ZARR, Reference, contents, read_json
 
-ALL = [Reference(folder.name) for folder in sorted(CHECKPOINTS.iterdir()) if folder.is_dir()]
-# A retrieval model records its `task`, an adapter its `base`, and a model that must be refused a `note`.
-GENERATIVE = [reference for reference in ALL if reference.expected.keys().isdisjoint({"task", "base", "note"})]
-TRAINED_WITHOUT_BOS = ("atlas", "nemo2-nemotron")
-
-
-def read_json(path):
-    return json.loads(path.read_text())
+TRAINED_WITHOUT_BOS = ("atlas", "nemo2-nemotron", "nemo1-premcore-gpt2b")
+IMAGE_TOKENS = {"bridge-qwen25-vl": 4}  # Its `tokenizer_vocab_size` leaves them out.
 
 
 def read_weights(folder):
@@ -43,11 +36,11 @@ every_generative_reference = pytest.mark.parametrize("reference", GENERATIVE, id
 
 
 def test_no_reference_is_passed_over():
-    assert len(GENERATIVE) == 20
+    assert len(GENERATIVE) == 43
 
 
 def test_every_family_has_a_reference():
-    assert {reference.expected["family"] for reference in GENERATIVE} == registry.FAMILIES.keys()
+    assert {reference.family for reference in GENERATIVE} == registry.FAMILIES.keys()
 
 
 @every_generative_reference
@@ -58,7 +51,7 @@ def test_a_reference_gives_its_logits(reference, converted):
 @every_generative_reference
 def test_a_reference_is_converted_to_its_family(reference, converted):
     config = read_json(converted(reference) / "config.json")
-    assert config["model_type"] == reference.expected["family"]
+    assert config["model_type"] == reference.family
 
 
 @every_generative_reference
@@ -70,7 +63,7 @@ def test_a_reference_stops_at_its_eos(reference, converted):
 @every_generative_reference
 def test_a_references_tokenizer_gives_its_ids(reference, converted):
     tokenizer = AutoTokenizer.from_pretrained(converted(reference))
-    assert len(tokenizer) == reference.expected["tokenizer_vocab_size"]
+    assert len(tokenizer) == reference.expected["tokenizer_vocab_size"] + IMAGE_TOKENS.get(reference.name, 0)
     for prompt in reference.expected["prompts"]:
         expected_ids = prompt["input_ids"][1:] if reference.name in TRAINED_WITHOUT_BOS else prompt["input_ids"]
         assert tokenizer(prompt["prompt"]).input_ids == expected_ids

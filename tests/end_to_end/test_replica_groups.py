@@ -220,6 +220,13 @@ def test_each_family_gives_its_greedy_tokens(cluster, one_node):
 
 
 @slow
+@pytest.mark.parametrize("name", ["bridge-qwen3-moe-ep2", "bridge-nemotron-h-tp2"], ids=["experts", "hybrid"])
+def test_experts_and_hybrids_give_their_greedy_tokens_at_tp2(name, cluster, one_node):
+    cluster.deploy(served=model(Reference(name), tp=2))
+    cluster.assert_greedy("served", Reference(name))
+
+
+@slow
 def test_what_vllm_refuses_reaches_the_client(cluster, one_node):
     cluster.deploy(misspelt=model(engine={"max_num_seq": 4}), cramped=model(engine={"kv_cache_memory_bytes": 1000}))
     assert "Did you mean 'max_num_seqs'" in cluster.complete("misspelt").text

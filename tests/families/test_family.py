@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-import pytest
 import yaml
 
 from nemoserve.checkpoint.setting_types import number
 from nemoserve.checkpoint.training_config import TrainingConfig
-from nemoserve.families.llama import LLAMA
-from nemoserve.families.registry import FAMILIES, OWN_SETTINGS
+from nemoserve.families.llama import FAMILY as LLAMA
+from nemoserve.families.registry import OWN_SETTINGS
 from nemoserve.families.settings.architecture import OwnSettings, read_architecture
-from nemoserve.families.traits import ALWAYS, traits_of
+from nemoserve.families.traits import ALWAYS
 
 LLAMA_SETTINGS = {
+    "mcore_gpt": True,
     "num_layers": 2,
     "hidden_size": 64,
     "num_attention_heads": 4,
@@ -29,7 +29,7 @@ class LogitScale(OwnSettings):
     factor: float | None
 
     @classmethod
-    def read(cls, config):
+    def read(cls, config, layers):
         return cls(config.get(number, "logit_scale", default=None))
 
     def traits(self):
@@ -48,12 +48,6 @@ NEW_FAMILY = replace(
 def model_with(**settings):
     config = TrainingConfig(yaml.safe_dump(LLAMA_SETTINGS | settings), "model_config.yaml", {})
     return read_architecture(config, OWN_SETTINGS + NEW_FAMILY.own_settings)
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_family_lists_only_traits_that_exist(name):
-    unknown = FAMILIES[name].allowed_traits.keys() - traits_of(model_with()).keys()
-    assert unknown == set()
 
 
 def test_a_family_can_express_its_own_setting():

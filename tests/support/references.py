@@ -3,11 +3,13 @@
 import json
 import shutil
 import tarfile
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
+from nemoserve import convert
 from nemoserve.cli.main import main
 
 ROOT = Path(__file__).parents[2]
@@ -40,6 +42,13 @@ class Reference:
         return self.folder / self.expected["tokenizer_dir"] if "tokenizer_dir" in self.expected else None
 
     @property
+    def family(self):
+        """The family that it converts to. A few references record what NeMo calls the model instead."""
+        if self.name == "nemo1-premcore-gpt2b":
+            return "stablelm"
+        return {"gpt": "gpt2", "chatglm": "glm"}.get(self.expected["family"], self.expected["family"])
+
+    @property
     def base(self):
         """The model that this adapter was trained on."""
         return Reference(self.expected["base"])
@@ -53,12 +62,21 @@ class Reference:
                 archive.extractall(destination)
         return destination
 
+    def converted_with(self, folder, **changes):
+        """Convert a copy whose model settings have these changes, and return the converted folder."""
+        return convert(
+            edit_config(self.unpacked(folder / "source"), **changes), folder / "out", tokenizer=self.tokenizer
+        )
+
     def logit_error(self, converted, adapter=None):
         """The largest difference from the logits of the live Megatron model."""
         from safetensors.torch import load_file
 
         expected = load_file(self.folder / "expected.safetensors")
-        difference = logits(converted, expected["input_ids"], adapter) - expected["logits"]
+        found = logits(converted, expected["input_ids"], adapter)
+        if "vision_config" in read_json(converted / "config.json"):  # Its logits leave out the tokens for images.
+            found = found[..., : self.expected["tokenizer_vocab_size"]]
+        difference = found - expected["logits"]
         return difference.abs().max().item()
 
 
@@ -68,15 +86,39 @@ TRAINED = Reference("nemo2-llama31-tp2-trained")
 LORA = Reference("nemo1-lora")  # For ZARR.
 LORA_TP2 = Reference("nemo1-lora-tp2")  # For ZARR.
 BRIDGE = Reference("bridge-llama32-tp2")
+MIXTRAL = Reference("nemo2-mixtral-ep2")
+
+_ALL = [Reference(folder.name) for folder in sorted(CHECKPOINTS.iterdir()) if folder.is_dir()]
+_REFUSED = ("nemo2-mixtral-presoftmax",)
+# A retrieval model records its `task`, and an adapter its `base`.
+GENERATIVE = [
+    reference
+    for reference in _ALL
+    if reference.expected.keys().isdisjoint({"task", "base"}) and reference.name not in _REFUSED
+]
+
+
+def load_in_transformers(folder):
+    """Load a converted model, which must have no tensor missing or left over."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    takes_images = "vision_config" in read_json(folder / "config.json")
+    model, loading = (AutoModelForImageTextToText if takes_images else AutoModelForCausalLM).from_pretrained(
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",  # The others leave out Gemma 2's soft cap.
+        output_loading_info=True,
+    )
+    assert not any(loading.values()), loading
+    return model
 
 
 def logits(folder, input_ids, adapter=None):
-    """What transformers computes for a converted model, which must load with no tensor missing or left over."""
+    """What transformers computes for a converted model."""
     import torch
-    from transformers import AutoModelForCausalLM
 
-    model, loading = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    assert not any(loading.values()), loading
+    model = load_in_transformers(folder)
     if adapter:
         from peft import PeftModel
 
@@ -85,13 +127,38 @@ def logits(folder, input_ids, adapter=None):
         return model(input_ids).logits
 
 
+def config_path(folder):
+    """The training config of an unpacked checkpoint that has one in YAML."""
+    patterns = ("model_config.yaml", "context/model.yaml", "iter_*/run_config.yaml")
+    return next(path for pattern in patterns for path in folder.glob(pattern))
+
+
+@contextmanager
+def editing_config(folder):
+    """Yield the whole training config of an unpacked checkpoint, and save it afterwards."""
+    path = config_path(folder)
+    document = yaml.load(path.read_text(), yaml.CSafeLoader)
+    yield document
+    path.write_text(yaml.dump(document, Dumper=yaml.CSafeDumper, sort_keys=False))
+
+
+def set_in_model_section(document, changes):
+    """In Megatron-Bridge's nested form, a key goes to the level that has it already."""
+    section = next((document[name] for name in ("config", "model", "args") if name in document), document)
+    for key, value in changes.items():
+        level = section["transformer"] if key in section.get("transformer", {}) and key != "_target_" else section
+        level[key] = value
+
+
 def edit_config(folder, **changes):
-    """Change the model's settings in an unpacked NeMo 1 or NeMo 2 checkpoint."""
-    path = next(path for path in (folder / "model_config.yaml", folder / "context/model.yaml") if path.exists())
-    document = yaml.safe_load(path.read_text())
-    document.get("config", document).update(changes)
-    path.write_text(yaml.safe_dump(document, sort_keys=False))
+    """Change the model's settings in an unpacked checkpoint."""
+    with editing_config(folder) as document:
+        set_in_model_section(document, changes)
     return folder
+
+
+def read_json(path):
+    return json.loads(path.read_text())
 
 
 def edit_adapter_weights(folder, change):

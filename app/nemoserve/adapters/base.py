@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import cast
@@ -48,6 +49,8 @@ class AdapterBase:
     tokenizer: Tokenizer
     tokenizer_name: str | None  # As its training config has it.
     overrides: JsonObject  # The user's corrections. An adapter repeats its base's training config, mistakes included.
+    harmless_settings: tuple[str, ...] = ()  # The keys that the user vouched for.
+    divisors: Mapping[str, float] = field(default_factory=dict)  # The layers whose weights the conversion divided.
 
     @classmethod
     def from_plan(cls, plan: ModelPlan) -> "AdapterBase":
@@ -84,17 +87,20 @@ class AdapterBase:
         """`provenance` is empty for a model that nemoserve did not convert."""
         return cls(
             config=config,
-            modules=_adaptable_modules(shapes),
+            modules=_adaptable_modules(shapes, config),
             tokenizer=tokenizer,
             tokenizer_name=_tokenizer_name(provenance),
             overrides=_model_overrides(provenance),
+            harmless_settings=tuple(provenance.get("vouched_for", ())),
+            divisors=provenance.get("divisors", {}),
         )
 
     @cached_property
     def fingerprint(self) -> str:
         """A digest that is equal for bases that take the same adapters, whatever their weights."""
         config = {key: value for key, value in self.config.items() if key not in _INCIDENTAL_KEYS}
-        return digest_of([config, self.modules, self.tokenizer.ids, self.tokenizer_name, self.overrides])
+        parts = [config, self.modules, self.tokenizer.ids, self.tokenizer_name, self.overrides]
+        return digest_of([*parts, self.divisors] if self.divisors else parts)
 
     def differences(self, config: JsonObject) -> list[str]:
         """Describe each setting in which `config`, of the model that an adapter was trained on, differs from ours."""
@@ -107,12 +113,18 @@ class AdapterBase:
         ]
 
 
-def _adaptable_modules(shapes: dict[str, Shape]) -> dict[str, Shape]:
+def is_transposed(config: JsonObject) -> bool:
+    """Whether a model stores the weights of its linear layers as (inputs, outputs)."""
+    return config.get("model_type") == "gpt2"
+
+
+def _adaptable_modules(shapes: dict[str, Shape], config: JsonObject) -> dict[str, Shape]:
+    """Give each layer's shape as (outputs, inputs)."""
     modules: dict[str, Shape] = {}
     for name, shape in shapes.items():
         match = _ADAPTABLE_WEIGHT.fullmatch(name)
         if match and len(shape) == 2:
-            modules[match["module"]] = shape
+            modules[match["module"]] = shape[::-1] if is_transposed(config) else shape
     return modules
 
 

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, SupportsFloat, cast
 
 from nemoserve.adapters.base import AdapterBase
@@ -33,6 +33,8 @@ class Lora:
     sources: dict[str, list[str]]  # For each tensor of the source, the modules that it went into.
     dropped: dict[str, str]  # For each tensor of the source that was left out, the reason.
     source_pairs: list[Pair]  # The matrices as the source has them, before any splitting or joining.
+    # The modules whose weights were divided when the base was converted, if the adapter was trained before that.
+    divisors: dict[str, float] = field(default_factory=dict)
 
     def check_against(self, base: AdapterBase) -> None:
         """Refuse the adapter unless each of its pairs is for a layer that the base has, and fits that layer's shape."""

@@ -23,10 +23,14 @@ def plan_merge(plan: ModelPlan, lora: Lora) -> ModelPlan:
 
 
 def _with_update(target: TargetTensor, lora: Lora, dtype: str) -> TargetTensor:
-    pair = lora.pairs.get(target.name.removesuffix(".weight"))
+    module = target.name.removesuffix(".weight")
+    pair = lora.pairs.get(module)
     if pair is None:
         return target
-    return replace(target, dtype=dtype, update=LoraUpdate(pair.a, pair.b, lora.scale))
+    a, b = (pair.b.transposed(), pair.a.transposed()) if target.is_transposed else pair
+    # The target's divisor applies to the sum, which is right only for an adapter that was trained before the division.
+    scale = lora.scale if module in lora.divisors else lora.scale * target.divisor
+    return replace(target, dtype=dtype, update=LoraUpdate(a, b, scale))
 
 
 def _merged_prompt_format(of_model: PromptFormat, of_adapter: PromptFormat) -> PromptFormat:

@@ -11,11 +11,12 @@ from nemoserve.checkpoint.setting_types import count, flag
 from nemoserve.checkpoint.tokenizers.discovery import own_tokenizer, tokenizer_name
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
 from nemoserve.checkpoint.training_config import TrainingConfig
-from nemoserve.checkpoint.weights.per_rank import RankLayout
+from nemoserve.conversion.model_plan import read_inventory
 from nemoserve.errors import UnsupportedError
+from nemoserve.families.detection import read_model
 from nemoserve.families.family import Family
-from nemoserve.families.registry import FAMILIES, OWN_SETTINGS
-from nemoserve.families.settings.architecture import Architecture, read_architecture
+from nemoserve.families.registry import FAMILIES
+from nemoserve.families.settings.architecture import Architecture
 from nemoserve.families.settings.unsupported import refuse_other_models
 from nemoserve.json_types import JsonObject
 from nemoserve.storage import hub
@@ -30,26 +31,25 @@ def read_nemo_lora(checkpoint: OpenCheckpoint, config: TrainingConfig, base: Ada
     _require_plain_lora(checkpoint.name, config)
     rank = config.require(count, "lora_rank")
     alpha = config.get(read_alpha, "lora_alpha", default=float(rank))
-    model = read_architecture(config, OWN_SETTINGS)
     family = _family_of(base)
+    # The base's settings were accounted for, and the adapter's are compared with those. Unknown ones get a note.
+    model = read_model(config, family.name, base.harmless_settings, tolerate_unknown=True)
     _check_architecture(model, family, base)
 
     tp_size = config.get(count, "tensor_model_parallel_size", default=1)
     pp_size = config.get(count, "pipeline_model_parallel_size", default=1)
     # Half the stages would pass for an adapter on half the layers, so the recorded sizes have to be met.
-    inventory = checkpoint.weights(RankLayout(model.layers, model.mlp.gated, min_ranks_and_stages=(tp_size, pp_size)))
+    inventory = read_inventory(checkpoint, config, model, min_ranks_and_stages=(tp_size, pp_size))
     _check_tokenizer(checkpoint, config, base)
 
     pairs: dict[str, Pair] = {}
-    stored: list[Pair] = []
+    source_pairs: list[Pair] = []
     sources: dict[str, list[str]] = defaultdict(list)
-    for module in group_by_module(inventory.tensors, family):
-        pairs |= split_module(
-            module, model, rank, tp_size=tp_size, qkv_is_interleaved=config.stack.interleaves_qkv_adapters
-        )
+    for module in group_by_module(inventory.tensors, family, model):
+        pairs |= split_module(module, model, config, rank, tp_size)
         adapted_targets = [target for target in module.rule.targets if target in pairs]
         for pair in module.pairs.values():
-            stored.append(pair)
+            source_pairs.append(pair)
             sources[pair.a.key] += adapted_targets
             sources[pair.b.key] += adapted_targets
 
@@ -64,7 +64,8 @@ def read_nemo_lora(checkpoint: OpenCheckpoint, config: TrainingConfig, base: Ada
         prompt=read_prompt_format(config, spell_bos=False),
         sources=dict(sources),
         dropped=inventory.dropped,
-        source_pairs=stored,
+        source_pairs=source_pairs,
+        divisors={module: divisor for module, divisor in base.divisors.items() if module in pairs},
     )
 
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nemoserve.adapters.lora import Pair
+from nemoserve.checkpoint.training_config import TrainingConfig
 from nemoserve.checkpoint.weights.tensors import LazyTensor, concatenate, zeros
 from nemoserve.errors import CheckpointError, UnsupportedError
 from nemoserve.families.family import Family
-from nemoserve.families.rules import Rule, split_qkv
+from nemoserve.families.rules import Rule, layer_by_layer
 from nemoserve.families.settings.architecture import Architecture
-from nemoserve.families.shared_rules import MEGATRON_LAYER
 
 # Megatron's module for each of NeMo 1's adapters.
 _NEMO1_MODULES = {
@@ -37,8 +37,9 @@ _TENSOR_NAME = re.compile(
     """,
     re.VERBOSE,
 )
-# The position of each part among the targets of its module's rule.
-_PART_POSITIONS = {"q": 0, "k": 1, "v": 2, "gate": 0, "up": 1}
+# The parts of each kind of fused module, in the order of its rule's targets.
+_PARTS: dict[str | None, tuple[str, ...]] = {"qkv": ("q", "k", "v"), "gate and up": ("gate", "up")}
+_PART_POSITIONS = {part: position for parts in _PARTS.values() for position, part in enumerate(parts)}
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,17 @@ class _AdapterPlace(NamedTuple):
     part: str | None
 
 
-def group_by_module(tensors: Mapping[str, LazyTensor], family: Family) -> list[AdaptedModule]:
+def group_by_module(tensors: Mapping[str, LazyTensor], family: Family, model: Architecture) -> list[AdaptedModule]:
     """Pair up an adapter's A and B matrices, and group the pairs by the module that they adapt."""
-    rules = {rule.source: rule for rule in family.tensor_table}
+    rules = {rule.source: rule for rule in layer_by_layer(family.tensor_table(model), model) if rule.is_module}
     sides_by_place: dict[_AdapterPlace, dict[str, LazyTensor]] = defaultdict(dict)
     for name, tensor in sorted(tensors.items()):
         match = _TENSOR_NAME.fullmatch(name)
+        if match and int(match["layer"]) >= model.stored_layers:
+            raise UnsupportedError(
+                f"{tensor.key} lands on model.layers.{match['layer']}, which the base does not have. "
+                "Use the base that it was trained on."
+            )
         place = _place_of(match, rules) if match else None
         if match is None or place is None:
             raise UnsupportedError(
@@ -80,45 +86,45 @@ def group_by_module(tensors: Mapping[str, LazyTensor], family: Family) -> list[A
 def _place_of(name: re.Match[str], rules: Mapping[str, Rule]) -> _AdapterPlace | None:
     """Find what a tensor adapts. Return None if the family has no such module, or the module no such part."""
     module = name["module"] or _NEMO1_MODULES[name["nemo1_adapter"]]
-    rule = rules.get(f"{MEGATRON_LAYER}.{name['block']}.{module}")
+    rule = rules.get(f"decoder.layers.{int(name['layer'])}.{name['block']}.{module}")
     part = name["part"]
-    if rule is None or (part and _PART_POSITIONS[part] >= len(rule.targets)):
+    if rule is None or (part and part not in _PARTS.get(rule.fuses, ())):
         return None
-    return _AdapterPlace(rule.numbered(layer=int(name["layer"])), part)
+    return _AdapterPlace(rule, part)
 
 
 def split_module(
-    module: AdaptedModule, model: Architecture, rank: int, *, tp_size: int, qkv_is_interleaved: bool
+    module: AdaptedModule, model: Architecture, config: TrainingConfig, rank: int, tp_size: int
 ) -> dict[str, Pair]:
-    """Return a module's adapters by the names of Hugging Face's modules.
-
-    `tp_size` is the tensor-parallel size in training. `qkv_is_interleaved` says whether training added the outputs of
-    unfused adapters for Q, K and V to the rows that they are named after.
-    """
+    """Return a module's adapters by the names of Hugging Face's modules. `tp_size` is the one in training."""
     rule = module.rule
-    part_rows = _rows_of_parts(rule, model)
-    _check_shapes(module, model, rank, part_rows)
+    part_rows = _rows_of_parts(rule)
+    _check_shapes(module, rank, part_rows)
 
     fused = module.pairs.get(None)
     if fused is None:
         unfused = {_PART_POSITIONS[part]: pair for part, pair in module.pairs.items() if part}
+        if rule.fuses == "qkv" and model.attention.gated:
+            raise UnsupportedError(
+                "Separate adapters for Q, K and V are not supported on gated attention. Train one for linear_qkv."
+            )
         # With one KV group to a rank there is nothing to interleave.
-        needs_interleaving = rule.split is split_qkv and tp_size != model.attention.kv_groups
-        if qkv_is_interleaved or not needs_interleaving:
+        needs_interleaving = rule.fuses == "qkv" and tp_size != model.attention.kv_groups
+        if not needs_interleaving or config.stack.interleaves_qkv_adapters(config):
             return {rule.targets[position]: pair for position, pair in unfused.items()}
         fused = _fuse_as_nemo2_does(unfused, part_rows, rank, tp_size)
-    b_pieces = rule.split(fused.b, model)
+    b_pieces = rule.split(fused.b)
     return {target: Pair(fused.a, b_piece) for target, b_piece in zip(rule.targets, b_pieces, strict=True)}
 
 
-def _rows_of_parts(rule: Rule, model: Architecture) -> list[int]:
+def _rows_of_parts(rule: Rule) -> list[int]:
     """Find how many rows each part of a module has, by splitting a stand-in for its weight."""
-    rows, _ = rule.shape(model)
-    return [piece.shape[0] for piece in rule.split(zeros("float32", (rows, 1)), model)]
+    rows, _ = rule.shape
+    return [piece.shape[0] for piece in rule.split(zeros("float32", (rows, 1)))]
 
 
-def _check_shapes(module: AdaptedModule, model: Architecture, rank: int, part_rows: list[int]) -> None:
-    module_rows, columns = module.rule.shape(model)
+def _check_shapes(module: AdaptedModule, rank: int, part_rows: list[int]) -> None:
+    module_rows, columns = module.rule.shape
     for part, (a, b) in module.pairs.items():
         rows = module_rows if part is None else part_rows[_PART_POSITIONS[part]]
         a_shape = (rank, columns)

@@ -39,16 +39,15 @@ _VARIANT_SETTINGS = (
     "trainable_token_indices",
     "alora_invocation_tokens",
     "arrow_config",
-    "fan_in_fan_out",
 )
 _INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
-def read_peft(files: Tree) -> Lora:
+def read_peft(files: Tree, *, base_is_transposed: bool) -> Lora:
     """Read the adapter among these files, and refuse it unless it is plain LoRA."""
     with reporting_damage(files[CONFIG_FILE].name):
         config = dict(json.loads(files[CONFIG_FILE].text()))  # With `json` as PEFT does, which also writes NaN.
-        _require_plain_lora(config)
+        _require_plain_lora(config, base_is_transposed)
         rank = count(config["r"])
         alpha_divisor = math.sqrt(rank) if config.get("use_rslora") else rank
         scale = read_alpha(config["lora_alpha"]) / alpha_divisor
@@ -67,10 +66,12 @@ def read_peft(files: Tree) -> Lora:
     )
 
 
-def _require_plain_lora(config: JsonObject) -> None:
+def _require_plain_lora(config: JsonObject, base_is_transposed: bool) -> None:
     if config.get("peft_type") != "LORA":
         raise not_plain_lora(f"PEFT's {config.get('peft_type')}")
     unsupported = [name for name in _VARIANT_SETTINGS if config.get(name)]
+    if config.get("fan_in_fan_out") and not base_is_transposed:  # It says only how the base stores its weights.
+        unsupported.append("fan_in_fan_out")
     if config.get("bias", "none") != "none":
         unsupported.append("bias")
     if config.get("init_lora_weights") not in _INITS_THAT_KEEP_THE_BASE:

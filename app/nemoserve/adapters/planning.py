@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 
 from nemoserve.adapters import peft
-from nemoserve.adapters.base import AdapterBase
+from nemoserve.adapters.base import AdapterBase, is_transposed
 from nemoserve.adapters.lora import Lora
 from nemoserve.adapters.nemo import read_nemo_lora
 from nemoserve.checkpoint.prompts import PromptFormat
@@ -21,6 +21,12 @@ from nemoserve.conversion.plan import ConversionPlan
 from nemoserve.conversion.shards import Shard
 from nemoserve.errors import ConfigError, UnsupportedError
 
+_PREFIX_RENAMINGS = (
+    ("", "model."),  # The adapter was trained on the base without its head.
+    ("model.", "backbone."),
+    ("model.language_model.", "model."),
+)
+
 
 @dataclass(frozen=True)
 class AdapterPlan(ConversionPlan):
@@ -29,6 +35,10 @@ class AdapterPlan(ConversionPlan):
     options: ConversionOptions
     lora: Lora
     training_config: TrainingConfig | None  # PEFT records no training config.
+
+    @property
+    def notes(self) -> list[str]:
+        return self.training_config.notes if self.training_config else []
 
     @property
     def shards(self) -> list[Shard]:
@@ -56,7 +66,9 @@ def plan_adapter(
         if options.training_config is not None:
             raise ConfigError(f"{source.name} is a PEFT adapter, which takes no `training_config`. Leave it out.")
         training_config = None
-        lora = _with_module_names_of(base, peft.read_peft(checkpoint.files))
+        lora = _with_module_names_of(
+            base, peft.read_peft(checkpoint.files, base_is_transposed=is_transposed(base.config))
+        )
     else:
         overrides = {**base.overrides, **options.overrides}
         training_config = read_training_config(checkpoint, replace(options, overrides=overrides))
@@ -72,10 +84,13 @@ def plan_adapter(
 
 
 def _with_module_names_of(base: AdapterBase, lora: Lora) -> Lora:
-    """An adapter that was trained on the base without its head lacks the "model." in its module names."""
-    prefixed_pairs = {f"model.{module}": pair for module, pair in lora.pairs.items()}
-    if all(module in base.modules for module in prefixed_pairs):
-        return replace(lora, pairs=prefixed_pairs)
+    """PEFT names a module as transformers does in memory, which is not always how the base's files name it."""
+    if all(module in base.modules for module in lora.pairs):
+        return lora
+    for in_memory, in_files in _PREFIX_RENAMINGS:
+        renamed = {in_files + module.removeprefix(in_memory): pair for module, pair in lora.pairs.items()}
+        if all(module in base.modules for module in renamed):
+            return replace(lora, pairs=renamed)
     return lora
 
 
@@ -96,7 +111,8 @@ def _target_tensors(lora: Lora, dtype: str | None) -> list[TargetTensor]:
     """The adapter's matrices under the names that PEFT gives them."""
     targets = []
     for module, pair in sorted(lora.pairs.items()):
-        for side, tensor in (("A", pair.a), ("B", pair.b)):
+        for side, tensor, divisor in (("A", pair.a, 1.0), ("B", pair.b, lora.divisors.get(module, 1.0))):
             name = f"{peft.TENSOR_PREFIX}{module}.lora_{side}.weight"
-            targets.append(TargetTensor(name, tensor, dtype or tensor.dtype))
+            exact_dtype = tensor.dtype if divisor == 1 else "float32"
+            targets.append(TargetTensor(name, tensor, dtype or exact_dtype, divisor=divisor))
     return targets

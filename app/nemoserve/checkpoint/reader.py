@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nemoserve.checkpoint.file_layouts import CONFIG_FILES, PEFT_CONFIG_FILE, SINGLE_WEIGHTS_FILE
+from nemoserve.checkpoint.megatron_args import read_args
 from nemoserve.checkpoint.source import CheckpointSource, locate_in_tree
 from nemoserve.checkpoint.training_config import MAX_CONFIG_BYTES
 from nemoserve.checkpoint.weights.inventory import Inventory, reason_to_drop
@@ -19,7 +20,6 @@ from nemoserve.storage.blobs import Blob, Tree, subtree
 _MAX_NESTED_ARCHIVES = 3
 _WEIGHTS_FOLDERS = ("model_weights", "weights", "")  # In NeMo 1, NeMo 2 and Megatron-Bridge.
 _TENSOR_DATA_FILE = re.compile(r"\.distcp$|/\d+(\.\d+)*$")  # A shard of torch_dist, or a chunk of zarr such as `0.1`.
-_MEGATRON_ITERATION_FOLDER = re.compile(r"(^|/)(iter_\d+|release)$")
 
 
 class ConfigFile(NamedTuple):
@@ -44,11 +44,8 @@ class OpenCheckpoint:
                 return ConfigFile(config_text(file), file.name)
         if PEFT_CONFIG_FILE in self.files:
             raise adapter_error(self.name)
-        if self._looks_like_megatron_lm():
-            raise UnsupportedError(
-                f"{self.name} has no run_config.yaml, so it is a plain Megatron-LM checkpoint, which is not "
-                "supported. Import it with Megatron-Bridge first."
-            )
+        if args := read_args(self.files):
+            return ConfigFile(*args)
         raise ConfigError(
             f"{self.name} holds weights but no training config. Give the run's model_config.yaml, hparams.yaml or "
             "model.yaml by `--training-config` (in the serve config, `training_config`)."
@@ -62,17 +59,12 @@ class OpenCheckpoint:
                 return read_torch_dist(folder)
             if is_zarr(folder):
                 return read_zarr(folder)
-        if files := rank_files(self.files):
+        if files := rank_files(self.files, layout):
             return read_per_rank(files, layout)
         raise CheckpointError(
-            f"The weights of {self.name} are missing: it has no .metadata, .zarray or .ckpt file. Copy the whole "
+            f"The weights of {self.name} are missing: it has no .metadata, .zarray, .ckpt or .pt file. Copy the whole "
             "checkpoint again, hidden files included."
         )
-
-    def _looks_like_megatron_lm(self) -> bool:
-        if _MEGATRON_ITERATION_FOLDER.search(self.name):
-            return True
-        return any("model_optim_rng" in path for path in self.files)
 
 
 def open_checkpoint(

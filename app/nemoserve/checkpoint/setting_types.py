@@ -48,3 +48,31 @@ def texts(value: object) -> list[str]:
     if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
         raise ValueError("it must be a list of texts")
     return value
+
+
+def number_or_zero(value: object) -> float:
+    """Accept a finite number that is not negative."""
+    if type(value) in (int, float) and value == 0:
+        return 0.0
+    return number(value)
+
+
+def count_or_zero(value: object) -> int:
+    """Accept a whole number that is not negative."""
+    return 0 if type(value) is int and value == 0 else count(value)
+
+
+def counts(value: object) -> list[int]:
+    """Accept a list of whole numbers that are not negative."""
+    if not isinstance(value, list) or not all(type(item) is int and item >= 0 for item in value):
+        raise ValueError("it must be a list of whole numbers")
+    return value
+
+
+def frequency(value: object) -> int | list[bool]:
+    """Accept Megatron's two ways to pick layers: every how many, or a list with 0 or 1 for each."""
+    if isinstance(value, list) and all(item in (0, 1) for item in value):
+        return [bool(item) for item in value]
+    if type(value) is not int or value < 1:
+        raise ValueError("it must be a whole number above 0, or a list with 0 or 1 for each layer")
+    return value

@@ -21,6 +21,8 @@ class ConversionFlags(TypedDict):
     tokenizer: str | None
     training_config: str | None
     overrides: JsonObject
+    harmless_settings: list[str]
+    image_processor: str | None
 
 
 def conversion_flags(arguments: Namespace) -> ConversionFlags:
@@ -30,6 +32,8 @@ def conversion_flags(arguments: Namespace) -> ConversionFlags:
         tokenizer=arguments.tokenizer,
         training_config=arguments.training_config,
         overrides=dict(arguments.overrides),
+        harmless_settings=arguments.harmless,
+        image_processor=arguments.image_processor,
     )
 
 

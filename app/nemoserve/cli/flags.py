@@ -7,7 +7,7 @@ from argparse import Action, ArgumentParser, ArgumentTypeError
 
 from nemoserve.versions import installed_versions
 
-_CHECKPOINT_HELP = "a .nemo file, a NeMo 2 or Megatron-Bridge folder, a Hub id, or an hf:// or s3:// address"
+_CHECKPOINT_HELP = "a .nemo file, a NeMo 2 or Megatron folder, a Hub id, or an hf:// or s3:// address"
 _DEVICES = ("cuda", "cpu", "neuron")
 
 
@@ -193,6 +193,14 @@ def _add_checkpoint_flags(parser: ArgumentParser, checkpoint_help: str = _CHECKP
         metavar="KEY=VALUE",
         help="correct a recorded setting, such as seq_length=8192; may be repeated",
     )
+    add(
+        "--harmless",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="vouch that a setting which nemoserve refuses does not change the model; may be repeated",
+    )
+    add("--image-processor", help="a folder or Hub id with preprocessor_config.json, for a model that takes images")
 
 
 def _add_base_flag(parser: ArgumentParser) -> None:

@@ -2,13 +2,15 @@
 
 import json
 import math
+import textwrap
 from argparse import Namespace
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass
 
 from nemoserve.adapters.planning import AdapterPlan
+from nemoserve.checkpoint.accounting import Entry
 from nemoserve.cli.checkpoint_arguments import conversion_flags, refuse_serve_config
-from nemoserve.cli.printing import print_table, size_text
+from nemoserve.cli.printing import print_table, print_warning, size_text
 from nemoserve.conversion.hf_files import generation_config
 from nemoserve.conversion.manifest import RecordedChoice
 from nemoserve.conversion.model_plan import TRAINED_IN_FP8, ModelPlan
@@ -18,6 +20,7 @@ from nemoserve.json_types import JsonObject
 from nemoserve.local.conversion_job import ConversionJob
 
 _MAX_VALUE_WIDTH = 48
+_LIST_WIDTH = 110
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class ModelReport:
     dropped: dict[str, int]  # For each reason, how many tensors are left out.
     choices: dict[str, RecordedChoice]
     config: JsonObject
+    settings: dict[str, dict[str, str]]  # For each key of the model's config, its `fate` and perhaps a `reason`.
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -82,8 +87,12 @@ def run(arguments: Namespace) -> None:
     elif isinstance(report, ModelReport):
         _print_summary(report)
         _print_choices(report.choices)
+        _print_fates(report.settings)
     else:
         print_table([(key, json.dumps(value)) for key, value in asdict(report).items()])
+    if not arguments.json:  # A model's report has them.
+        for note in plan.notes:
+            print_warning(note)
 
 
 def _describe_model(checkpoint: str, plan: ModelPlan) -> ModelReport:
@@ -100,14 +109,20 @@ def _describe_model(checkpoint: str, plan: ModelPlan) -> ModelReport:
         parameters=sum(math.prod(target.shape) for target in plan.weights.targets),
         dtype=plan.dtype,
         output_bytes=plan.weight_bytes,
-        context_length=plan.model.context_length,
+        context_length=plan.model.positions.context_length,
         trained_in_fp8=bool(choices[TRAINED_IN_FP8]["value"]),
         stop_ids=generation.get("eos_token_id"),
         stop_strings=generation.get("stop_strings", []),
         dropped=dict(Counter(plan.weights.dropped.values())),
         choices=choices,
         config=plan.config,
+        settings={key: _fate_of(entry) for key, entry in sorted(plan.account.items())},
+        notes=plan.notes,
     )
+
+
+def _fate_of(entry: Entry) -> dict[str, str]:
+    return {"fate": entry.fate.value, "reason": entry.reason} if entry.reason else {"fate": entry.fate.value}
 
 
 def _describe_adapter(checkpoint: str, plan: AdapterPlan) -> AdapterReport:
@@ -157,3 +172,13 @@ def _print_choices(choices: dict[str, RecordedChoice]) -> None:
     ]
     print("\nSettings, and where each came from. Correct one with --set KEY=VALUE.")
     print_table(rows, indent="  ")
+
+
+def _print_fates(settings: dict[str, dict[str, str]]) -> None:
+    keys_by_fate = defaultdict(list)
+    for key, entry in settings.items():
+        keys_by_fate[": ".join(entry.values())].append(key)
+    print("\nWhat became of each key of the training config.")
+    for fate, keys in sorted(keys_by_fate.items(), reverse=True):
+        print(f"  {fate}")
+        print_table([(line,) for line in textwrap.wrap(" ".join(keys), _LIST_WIDTH)], indent="    ")

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from nemoserve.cli.flags import build_parser
+from nemoserve.cli.printing import printing_warnings
 from nemoserve.errors import NemoserveError
 from nemoserve.versions import require_pinned_versions
 
@@ -45,7 +46,8 @@ def _run_command(arguments: Namespace) -> int:
     try:
         if arguments.command in _COMMANDS_THAT_NEED_PINNED_VERSIONS:
             require_pinned_versions()
-        import_module(f"nemoserve.cli.{module_name}").run(arguments)
+        with printing_warnings():
+            import_module(f"nemoserve.cli.{module_name}").run(arguments)
     except NemoserveError as error:
         print(f"nemoserve: {error}", file=sys.stderr)
         return 1

@@ -1,6 +1,9 @@
-"""How the commands print sizes and tables."""
+"""How the commands print sizes, tables and warnings."""
 
-from collections.abc import Sequence
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 def size_text(size: float) -> str:
@@ -19,6 +22,27 @@ def print_table(rows: Sequence[Sequence[object]], indent: str = "") -> None:
     for row in text_rows:
         padded_cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
         print(indent + "  ".join(padded_cells).rstrip())
+
+
+def print_warning(text: str) -> None:
+    print(f"warning: {_escape_unprintable(text)}", file=sys.stderr)
+
+
+class _WarningPrinter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print_warning(record.getMessage())
+
+
+@contextmanager
+def printing_warnings() -> Iterator[None]:
+    """Print the warnings that the library logs meanwhile."""
+    logger = logging.getLogger("nemoserve")
+    handler = _WarningPrinter(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def _escape_unprintable(text: str) -> str:

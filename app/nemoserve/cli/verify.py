@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from nemoserve.cli.checkpoint_arguments import conversion_flags, refuse_serve_config
-from nemoserve.cli.printing import size_text
+from nemoserve.cli.printing import print_warning, size_text
 from nemoserve.cli.progress_bar import progress_bar
 from nemoserve.conversion.options import resolve_options
 from nemoserve.local.conversion import verify
@@ -23,6 +23,10 @@ def run(arguments: Namespace) -> None:
     options_used = plan.provenance()["options"]
     if options_used["overrides"]:
         print(f"It was converted with these corrections: {options_used['overrides']}")
+    if vouched_for := plan.provenance().get("vouched_for"):
+        print(f"It was converted on the word that these settings are harmless: {', '.join(vouched_for)}")
+    for note in plan.notes:
+        print_warning(note)
     if options_used["tokenizer_supplied"] and requested.tokenizer is None:
         print(
             "Its tokenizer was supplied apart, and is unchanged since. Add --tokenizer to compare it with its source."

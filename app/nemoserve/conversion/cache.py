@@ -6,26 +6,30 @@ Its folders are named by their content, published by rename, and never changed a
 import fcntl
 import os
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO
 
-from blake3 import blake3
-
 from nemoserve.checkpoint.source import CheckpointSource, locate
 from nemoserve.config import WeightStorage
 from nemoserve.conversion.cache_layout import CacheLayout
+from nemoserve.conversion.cache_names import plan_key, plan_key_of, read_weights_digest, weights_digest
+from nemoserve.conversion.earlier_releases import plan_for_cache
 from nemoserve.conversion.in_memory import write_without_weights
-from nemoserve.conversion.manifest import build_manifest, digest_of, may_be_garbled
+from nemoserve.conversion.manifest import digest_of, may_be_garbled, read_manifest
 from nemoserve.conversion.mirroring import write_mirror
-from nemoserve.conversion.model_plan import ModelPlan, plan_model
+from nemoserve.conversion.model_plan import ModelPlan
 from nemoserve.conversion.options import ConversionOptions, require_options_suit_hugging_face
 from nemoserve.conversion.progress import Progress
 from nemoserve.conversion.pruning import CacheEntry, list_entries, prune_cache
-from nemoserve.conversion.source_records import SourceRecord, read_source_record, source_key, write_source_record
-from nemoserve.conversion.streaming import stream_weights
+from nemoserve.conversion.source_records import (
+    CONVERTER_REVISION,
+    SourceRecord,
+    read_source_record,
+    source_key,
+    write_source_record,
+)
 from nemoserve.conversion.writing import write_plan
 from nemoserve.errors import NoSpaceError
 from nemoserve.storage.publishing import publish_or_repair, staging_folder, writing_to
@@ -37,6 +41,7 @@ class PreparedModel:
 
     folder: Path
     converted: bool  # False for a hit, and for a model that needs no conversion.
+    notes: tuple[str, ...] = ()  # What the user should know about the model.
 
 
 class Cache:
@@ -69,28 +74,37 @@ class Cache:
             for folder in (layout.models, layout.sources, layout.staging, layout.locks):
                 folder.mkdir(parents=True, exist_ok=True)
             with layout.lock(key):
-                recorded_folder = None if storage == "file" else self._recorded_folder(key, source)
-                if recorded_folder is not None:
-                    return PreparedModel(recorded_folder, converted=False)
+                record = SourceRecord() if storage == "file" else read_source_record(layout.sources / key)
+                recorded_folder = self._recorded_folder(record, source)
+                if recorded_folder and (source.hugging_face or record.get("revision") == CONVERTER_REVISION):
+                    return PreparedModel(recorded_folder, converted=False, notes=tuple(record.get("notes", ())))
                 if source.hugging_face:
                     prepared = self._publish(key, source, partial(write_mirror, source))
-                elif storage == "memory":
-                    plan = plan_model(source, options, scratch=layout.staging)
-                    prepared = self._publish(key, source, partial(write_without_weights, plan, checkpoint, source))
                 else:
+                    plan = plan_for_cache(layout, source, options)
                     try:
-                        prepared = self._convert(source, options, progress, reuse=storage != "file")
+                        prepared = self._folder_for(plan, checkpoint, source, progress, storage, recorded_folder)
                     except NoSpaceError:
                         if storage != "auto":
                             raise
                         return self.prepare(checkpoint, options, progress, "memory")
-                record = SourceRecord(model=prepared.folder.name, checkpoint=checkpoint)
+                    prepared = replace(prepared, notes=tuple(plan.notes))
+                record = SourceRecord(
+                    model=prepared.folder.name,
+                    checkpoint=checkpoint,
+                    revision=CONVERTER_REVISION,
+                    notes=list(prepared.notes),
+                )
                 write_source_record(layout.sources / key, record)
                 return prepared
 
-    def _recorded_folder(self, key: str, source: CheckpointSource) -> Path | None:
+    def plan_without_weights(self, source: CheckpointSource, options: ConversionOptions) -> ModelPlan:
+        """Plan a conversion as `prepare` would, and refuse what it would refuse, but read no weights."""
+        return plan_for_cache(self._layout, source, options, for_listing=True)
+
+    def _recorded_folder(self, record: SourceRecord, source: CheckpointSource) -> Path | None:
         """The model that these very files gave before, if it is still there and may be served."""
-        name = read_source_record(self._layout.sources / key).get("model")
+        name = record.get("model")
         if not name:
             return None
         folder = self._layout.models / name
@@ -98,21 +112,38 @@ class Cache:
             return None
         return folder if _touch_if_present(folder) else None
 
+    def _folder_for(
+        self,
+        plan: ModelPlan,
+        checkpoint: str,
+        source: CheckpointSource,
+        progress: Progress | None,
+        storage: WeightStorage,
+        earlier_folder: Path | None,
+    ) -> PreparedModel:
+        """Keep what an earlier release made of the checkpoint if this plan gives the same, and otherwise convert it."""
+        earlier_manifest = read_manifest(earlier_folder) if earlier_folder else None
+        if earlier_folder and earlier_manifest and plan_key_of(earlier_manifest) == plan_key(plan):
+            return PreparedModel(earlier_folder, converted=False)
+        if storage == "memory":
+            key = source_key(source, plan.options, storage)
+            return self._publish(key, source, partial(write_without_weights, plan, checkpoint, source))
+        return self._convert(plan, source, progress, reuse=storage != "file")
+
     def _convert(
-        self, source: CheckpointSource, options: ConversionOptions, progress: Progress | None, *, reuse: bool
+        self, plan: ModelPlan, source: CheckpointSource, progress: Progress | None, *, reuse: bool
     ) -> PreparedModel:
         """Convert the checkpoint. With `reuse`, a model of the same content is taken instead, whatever its source."""
         models = self._layout.models
-        plan = plan_model(source, options, scratch=self._layout.staging)
-        plan_key = _plan_key(plan)
-        with self._layout.lock(plan_key):
+        key = plan_key(plan)
+        with self._layout.lock(key):
             # Only where a model of the same plan exists is it worth reading the weights just to name them.
-            if reuse and any(models.glob(f"{plan_key}-*")):
-                folder = models / f"{plan_key}-{_read_weights_digest(plan)}"
+            if reuse and any(models.glob(f"{key}-*")):
+                folder = models / f"{key}-{read_weights_digest(plan)}"
                 source.refuse_if_changed()
                 if _touch_if_present(folder):
                     return PreparedModel(folder, converted=False)
-            return self._publish(plan_key, source, partial(_write_with_weights, plan, progress))
+            return self._publish(key, source, partial(_write_with_weights, plan, progress))
 
     def _publish(self, key: str, source: CheckpointSource, write: Callable[[Path], str]) -> PreparedModel:
         """Add the model `<key>-<digest>`, where `write` fills a folder and returns the digest.
@@ -180,22 +211,7 @@ def _touch_if_present(folder: Path) -> bool:
     return True
 
 
-def _plan_key(plan: ModelPlan) -> str:
-    """A digest of all that the plan writes but the bytes of the weights."""
-    manifest = build_manifest(plan, tensor_digests={})
-    return digest_of([manifest["options"], manifest["tensors"], manifest["files"]])
-
-
 def _write_with_weights(plan: ModelPlan, progress: Progress | None, folder: Path) -> str:
     """Write the model, and return the digest of its weights."""
     manifest = write_plan(plan, folder, progress)
-    return digest_of({name: tensor["blake3"] for name, tensor in manifest["tensors"].items()})
-
-
-def _read_weights_digest(plan: ModelPlan) -> str:
-    """The digest that `_write_with_weights` would return, found without writing."""
-    digests = {target.name: blake3() for target in plan.weights.targets}
-    with closing(stream_weights(plan)) as slices:
-        for target, data in slices:
-            digests[target.name].update(data)
-    return digest_of({name: digest.hexdigest() for name, digest in digests.items()})
+    return weights_digest({name: tensor["blake3"] for name, tensor in manifest["tensors"].items()})

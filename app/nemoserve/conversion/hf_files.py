@@ -5,14 +5,13 @@ import orjson
 from nemoserve.checkpoint.prompts import PromptFormat
 from nemoserve.checkpoint.retrieval import PREFIXES
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
+from nemoserve.conversion.end_of_turn import end_of_turn_tokens
 from nemoserve.families.family import Family
 from nemoserve.families.settings.architecture import Architecture
 from nemoserve.json_types import JsonObject
 
 TEMPLATE_FILE = "chat_template.jinja"
 PROMPTS_FILE = "config_sentence_transformers.json"
-# A tuned model ends its turn with the one of these that its template uses, often without its tokenizer saying so.
-_END_OF_TURN_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>")
 _SAMPLING_DEFAULTS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -56,8 +55,7 @@ def generation_config(tokenizer: Tokenizer, prompt: PromptFormat) -> JsonObject:
 def _stop_ids(tokenizer: Tokenizer, prompt: PromptFormat) -> list[int]:
     recorded = tokenizer.generation_config.get("eos_token_id")
     recorded_ids = recorded if isinstance(recorded, list) else [recorded]
-    template = prompt.chat_template or ""
-    end_of_turn_ids = [tokenizer.ids.get(token) for token in _END_OF_TURN_TOKENS if token in template]
+    end_of_turn_ids = [tokenizer.ids.get(token) for token in end_of_turn_tokens(prompt, tokenizer)]
     candidates = [tokenizer.role_id("eos_token"), *recorded_ids, *end_of_turn_ids]
     valid_ids = [token_id for token_id in candidates if type(token_id) is int and 0 <= token_id < tokenizer.size]
     return list(dict.fromkeys(valid_ids))

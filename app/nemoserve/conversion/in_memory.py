@@ -37,7 +37,7 @@ class _SourceFile(TypedDict):
 
 
 def write_without_weights(plan: ModelPlan, checkpoint: str, source: CheckpointSource, folder: Path) -> str:
-    """Write all of a model but its weights. Returns a digest of where they are, which changes when their files do."""
+    """Write all of a model but its weights. Returns a digest of the folder, which changes when their files do."""
     manifest = build_manifest(plan, tensor_digests={})
     tokenizer = plan.options.tokenizer_location
     source_file = _SourceFile(
@@ -51,7 +51,7 @@ def write_without_weights(plan: ModelPlan, checkpoint: str, source: CheckpointSo
     files[MANIFEST_FILE] = to_json(manifest)
     files[SOURCE_FILE] = to_json(source_file)
     write_durable_files(folder, files)
-    return digest_of(source_file)
+    return digest_of([source_file, manifest["files"]])
 
 
 def leaves_weights_in_checkpoint(folder: Path) -> bool:
@@ -86,14 +86,9 @@ def _read_source_file(folder: Path) -> _SourceFile:
 
 
 def _recorded_options(source_file: _SourceFile) -> ConversionOptions:
-    recorded = source_file["options"]
-    return ConversionOptions(
-        dtype=recorded["dtype"],
-        model_type=recorded["model_type"],
-        overrides=recorded["overrides"],
-        training_config=recorded["training_config"],
-        **tokenizer_at(source_file["tokenizer"]),
-    )
+    # The settings were accounted for when the folder was written, or else when the cache last handed it out.
+    unrecorded = ConversionOptions(tolerate_unknown=True, **tokenizer_at(source_file["tokenizer"]))
+    return unrecorded.over(source_file["options"])
 
 
 def _join_slices(slices: Iterator[TensorSlice], target: TargetTensor) -> bytearray:

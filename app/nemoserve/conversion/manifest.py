@@ -31,6 +31,9 @@ class RecordedOptions(TypedDict):
     overrides: JsonObject
     training_config: str | None
     tokenizer_supplied: bool
+    # These are left out unless they are set, since the options are part of each entry's name in the cache.
+    harmless_settings: NotRequired[list[str]]
+    image_processor: NotRequired[dict[str, str]]  # The text of each of its files.
 
 
 class RecordedChoice(TypedDict):
@@ -44,11 +47,17 @@ class Provenance(TypedDict):
     """What the source was, and what was decided."""
 
     options: RecordedOptions
-    # Only a model has these four.
+    # Only a model has these.
     family: NotRequired[str]
     task: NotRequired[str]
     source: NotRequired[dict[str, str]]
     choices: NotRequired[dict[str, RecordedChoice]]
+    # A model that the first release converted lacks these.
+    vouched_for: NotRequired[dict[str, str]]  # Each key that converted only on the user's word, with its value.
+    notes: NotRequired[list[str]]
+    tolerates_unknown: NotRequired[bool]  # Whether it takes the place of a folder that the first release converted.
+    takes_images: NotRequired[bool]  # Only a model with a vision tower has it.
+    divisors: NotRequired[dict[str, float]]  # The layers whose weights were divided, and by what.
     # Only an adapter has this one.
     adapter: NotRequired[dict[str, str | int]]
 
@@ -119,6 +128,11 @@ def read_manifest(folder: Path) -> Manifest | None:
             "Upgrade nemoserve, or convert again into a new folder."
         )
     return cast(Manifest, manifest)
+
+
+def tolerates_unknown(manifest: Manifest) -> bool:
+    """Whether the folder was converted with no refusal of unknown settings, as the first release converted all."""
+    return manifest.get("tolerates_unknown", "vouched_for" not in manifest)
 
 
 def may_be_garbled(folder: Path) -> bool:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from nemoserve.checkpoint.retrieval import Retrieval
 from nemoserve.checkpoint.weights.inventory import Inventory
-from nemoserve.checkpoint.weights.tensors import ITEM_SIZES, LazyTensor, Shape
+from nemoserve.checkpoint.weights.tensors import ITEM_SIZES, LazyTensor, Shape, concatenate, stack
 from nemoserve.errors import CheckpointError, UnsupportedError
 from nemoserve.families.family import Family
-from nemoserve.families.rules import Rule, numbered_rules
+from nemoserve.families.rules import EXPERT, Rule, layer_by_layer
 from nemoserve.families.settings.architecture import Architecture
 
 _EMBEDDING = "embedding.word_embeddings.weight"
@@ -39,10 +39,13 @@ class TargetTensor:
     shift: float = 0.0
     update: LoraUpdate | None = None
     divisor: float = 1.0
+    is_transposed: bool = False  # Whether its rows are the columns of what Megatron stored.
+    merges_last_axes: bool = False  # Whether the last two axes of `source` are written as one.
 
     @property
     def shape(self) -> Shape:
-        return self.source.shape
+        shape = self.source.shape
+        return (*shape[:-2], shape[-2] * shape[-1]) if self.merges_last_axes else shape
 
     @property
     def nbytes(self) -> int:
@@ -61,6 +64,11 @@ class MappedWeights:
     # Each tensor that is dropped as a copy, with its original. They are compared when the weights are read.
     must_be_equal: list[tuple[LazyTensor, LazyTensor]] = field(default_factory=list)
 
+    def divisors_by_module(self) -> dict[str, float]:
+        """The layers whose weights are divided, and by what. An adapter's update to them must be divided too."""
+        divided = [target for target in self.targets if target.divisor != 1 and target.name != _SCORE_HEAD]
+        return {target.name.rpartition(".")[0]: target.divisor for target in divided}
+
 
 def embedding_rows(inventory: Inventory) -> int:
     """Count the rows of the stored embedding, its padding included."""
@@ -75,7 +83,7 @@ def map_weights(
     """Work out every tensor of the output. Without a `dtype`, each keeps the one that it is stored in."""
     mapper = _Mapper(inventory, model, family, vocabulary_size, dtype)
     embedding = mapper.map_embedding()
-    for rule in numbered_rules(family.tensor_table, model):
+    for rule in layer_by_layer(family.tensor_table(model), model):
         mapper.apply(rule)
     if model.retrieval:
         mapper.map_retrieval_head(model.retrieval)
@@ -101,24 +109,31 @@ class _Mapper:
 
     def map_embedding(self) -> LazyTensor:
         embedding = self._take_without_padding(_EMBEDDING)
-        self._copy("model.embed_tokens.weight", embedding)
+        self._copy(self._family.embedding_name, embedding)
         return embedding
 
     def apply(self, rule: Rule) -> None:
-        shape = rule.shape(self._model)
+        if EXPERT in rule.targets[0]:
+            for expert in range(self._model.routed.total):
+                self.apply(rule.for_expert(expert))
+            return
         # Where only one side adds 1 to a norm's gain, the stored gain makes up for it.
         gain_shift = int(self._model.norm.zero_centered_gain) - int(self._family.zero_centered_gain)
-        self._map_parameter(rule, "weight", shape, shift=gain_shift if rule.is_norm else 0)
-        if rule.has_bias(self._model):
-            self._map_parameter(rule, "bias", shape[:1], shift=0)
+        shift = gain_shift if rule.is_norm else rule.shift
+        self._map_parameter(rule, ".weight" if rule.is_module else "", rule.shape, shift, transposed=rule.transposed)
+        if rule.has_bias:
+            self._map_parameter(rule, ".bias", rule.shape[:1], shift=0, transposed=False)
 
     def map_output_layer(self, embedding: LazyTensor) -> None:
         if not self._model.tied_embeddings:
             self._copy("lm_head.weight", self._take_without_padding(_OUTPUT_LAYER))
-        elif _OUTPUT_LAYER in self._unclaimed:
+            return
+        if _OUTPUT_LAYER in self._unclaimed:
             output_layer = self._take_without_padding(_OUTPUT_LAYER)
             self.mapped.must_be_equal.append((output_layer, embedding))
             self.mapped.dropped[output_layer.key] = "a copy of the tied embedding"
+        if not self._family.can_tie_embeddings:
+            self._copy("lm_head.weight", embedding)
 
     def map_retrieval_head(self, retrieval: Retrieval) -> None:
         if _OUTPUT_LAYER in self._unclaimed:
@@ -127,7 +142,7 @@ class _Mapper:
         if retrieval.task == "rerank":
             # vLLM has no setting for the temperature that a model's own folder could hold, so it goes into the head.
             head = self._take(_SCORE_HEAD, (1, self._model.hidden_size))
-            self._add(TargetTensor(_SCORE_HEAD, head, "float32", divisor=retrieval.temperature))
+            self._add(TargetTensor(_SCORE_HEAD, head, "float32", divisor=retrieval.temperature), [head.key])
 
     def refuse_unclaimed(self) -> None:
         if not self._unclaimed:
@@ -143,21 +158,49 @@ class _Mapper:
             "If the training config is wrong, correct it with `--set`; otherwise this architecture is not supported."
         )
 
-    def _map_parameter(self, rule: Rule, parameter: str, shape: Shape, shift: int) -> None:
-        tensor = self._take(f"{rule.source}.{parameter}", shape)
-        for module, piece in zip(rule.targets, rule.split(tensor, self._model), strict=True):
-            name = f"{module}.{parameter}"
-            if shift:  # A shifted gain is seldom exact in 16 bits.
-                self._add(TargetTensor(name, piece, "float32", shift))
-            else:
-                self._copy(name, piece)
+    def _map_parameter(self, rule: Rule, suffix: str, shape: Shape, shift: float, *, transposed: bool) -> None:
+        stacks_experts = EXPERT in rule.source
+        sources = [rule.source]
+        if stacks_experts:
+            sources = [rule.for_expert(expert).source for expert in range(self._model.routed.total)]
+        stored = [self._take_pieces(source + suffix, shape, rule) for source in sources]
+        source_keys = list(dict.fromkeys(piece.key for pieces in stored for piece in pieces))
+        splits = [rule.split(pieces[0] if len(pieces) == 1 else concatenate(pieces)) for pieces in stored]
+
+        for index, module in enumerate(rule.targets):
+            parts = [split[index].transposed() if transposed else split[index] for split in splits]
+            tensor = stack(parts, axis=0) if stacks_experts else parts[0]
+            divisor = rule.divisors[index] if rule.divisors else 1.0
+            target = TargetTensor(
+                module + suffix,
+                tensor,
+                self._dtype_for(tensor, is_shifted=shift != 0, is_divided=divisor != 1),
+                shift,
+                divisor=divisor,
+                is_transposed=transposed,
+                merges_last_axes=rule.merges_last_axes,
+            )
+            self._add(target, source_keys)
+
+    def _dtype_for(self, tensor: LazyTensor, *, is_shifted: bool, is_divided: bool) -> str:
+        """A value that has been changed is seldom exact in 16 bits. Gains are small, so they are never rounded."""
+        if is_shifted:
+            return "float32"
+        return self._dtype or ("float32" if is_divided else tensor.dtype)
 
     def _copy(self, name: str, tensor: LazyTensor) -> None:
-        self._add(TargetTensor(name, tensor, self._dtype or tensor.dtype))
+        self._add(TargetTensor(name, tensor, self._dtype or tensor.dtype), [tensor.key])
 
-    def _add(self, target: TargetTensor) -> None:
+    def _add(self, target: TargetTensor, source_keys: list[str]) -> None:
         self.mapped.targets.append(target)
-        self.mapped.claims.setdefault(target.source.key, []).append(target.name)
+        for key in source_keys:
+            self.mapped.claims.setdefault(key, []).append(target.name)
+
+    def _take_pieces(self, name: str, shape: Shape, rule: Rule) -> list[LazyTensor]:
+        """Distributed checkpoints store some fused tensors piece by piece, where per-rank files have them whole."""
+        if not rule.stored_pieces or name in self._unclaimed:
+            return [self._take(name, shape)]
+        return [self._take(f"{name}.{suffix}", (rows, *shape[1:])) for suffix, rows in rule.stored_pieces]
 
     def _take_without_padding(self, name: str) -> LazyTensor:
         """Take a matrix that has a row for each token. Its padding rows are not zero, so they could be sampled."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from nemoserve.checkpoint.accounting import Entry, Fate, account_for_settings, refuse_unused_overrides, with_fate
 from nemoserve.checkpoint.prompts import PromptFormat
 from nemoserve.checkpoint.reader import OpenCheckpoint, adapter_error, open_checkpoint
 from nemoserve.checkpoint.setting_types import count
@@ -11,9 +12,11 @@ from nemoserve.checkpoint.source import CheckpointSource
 from nemoserve.checkpoint.tokenizers.discovery import find_tokenizer
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
 from nemoserve.checkpoint.training_config import TrainingConfig
+from nemoserve.checkpoint.weights.inventory import Inventory
 from nemoserve.checkpoint.weights.per_rank import RankLayout
 from nemoserve.conversion.hf_files import model_config, task_files, to_json
 from nemoserve.conversion.hf_tokenizer import hf_tokenizer_files
+from nemoserve.conversion.images import choose_image_files
 from nemoserve.conversion.manifest import Provenance, RecordedChoice
 from nemoserve.conversion.mapping import embedding_rows, map_weights
 from nemoserve.conversion.options import ConversionOptions
@@ -21,10 +24,9 @@ from nemoserve.conversion.plan import ConversionPlan
 from nemoserve.conversion.prompt_format import choose_prompt_format
 from nemoserve.conversion.shards import INDEX_FILE, Shard, shard_index, split_into_shards
 from nemoserve.errors import CheckpointError
+from nemoserve.families.detection import choose_family, read_model
 from nemoserve.families.family import Family
-from nemoserve.families.registry import OWN_SETTINGS, choose_family
-from nemoserve.families.settings.architecture import Architecture, read_architecture
-from nemoserve.families.settings.unsupported import refuse_other_models
+from nemoserve.families.settings.architecture import Architecture
 from nemoserve.json_types import JsonObject
 
 TRAINED_IN_FP8 = "trained in FP8"  # The name of that choice.
@@ -45,6 +47,7 @@ class ModelPlan(ConversionPlan):
     family: Family
     tokenizer: Tokenizer
     prompt: PromptFormat
+    image_files: dict[str, bytes] | None  # The image processor's files. None if the model has no vision tower.
 
     @property
     def dtype(self) -> str:
@@ -73,6 +76,15 @@ class ModelPlan(ConversionPlan):
             for name, choice in self.training_config.choices.items()
         }
 
+    @property
+    def account(self) -> dict[str, Entry]:
+        """What became of each key of the model's training config."""
+        return account_for_settings(self.training_config, self.options.harmless_settings)
+
+    @property
+    def notes(self) -> list[str]:
+        return self.training_config.notes
+
     @cached_property
     def hf_files(self) -> dict[str, bytes]:
         add_eos = self.model.retrieval is not None and self.model.retrieval.add_eos
@@ -80,11 +92,12 @@ class ModelPlan(ConversionPlan):
             "config.json": to_json(self.config),
             **task_files(self.model, self.tokenizer, self.prompt),
             **hf_tokenizer_files(self.tokenizer, self.prompt, self.family, add_eos=add_eos),
+            **(self.image_files or {}),
             INDEX_FILE: shard_index(self.shards),
         }
 
     def provenance(self) -> Provenance:
-        return {
+        provenance: Provenance = {
             "family": self.family.name,
             "task": self.task,
             "source": {
@@ -94,7 +107,16 @@ class ModelPlan(ConversionPlan):
             },
             "options": self.options.record(),
             "choices": dict(sorted(self.choices.items())),
+            "vouched_for": with_fate(self.account, Fate.VOUCHED_FOR),
+            "notes": self.notes,
         }
+        if self.options.tolerate_unknown:
+            provenance["tolerates_unknown"] = True
+        if self.image_files is not None:
+            provenance["takes_images"] = bool(self.image_files)
+        if divisors := self.weights.divisors_by_module():
+            provenance["divisors"] = divisors
+        return provenance
 
 
 def read_training_config(checkpoint: OpenCheckpoint, options: ConversionOptions) -> TrainingConfig:
@@ -111,11 +133,10 @@ def plan_model(
     """Plan the conversion of a checkpoint. `for_listing` promises that the plan's weights will never be read."""
     checkpoint = open_checkpoint(source, scratch, for_listing=for_listing)
     config = read_training_config(checkpoint, options)
-    refuse_other_models(config)
-    model = read_architecture(config, OWN_SETTINGS)
+    model = read_model(config, options.model_type, options.harmless_settings, tolerate_unknown=options.tolerate_unknown)
     family = choose_family(model, config, options.model_type)
 
-    inventory = checkpoint.weights(RankLayout(model.layers, model.mlp.gated))
+    inventory = read_inventory(checkpoint, config, model)
     if inventory.tensors and all("adapter" in name for name in inventory.tensors):
         raise adapter_error(checkpoint.name)
 
@@ -123,7 +144,8 @@ def plan_model(
     _check_vocabulary(tokenizer, embedding_rows(inventory), config)
     prompt = choose_prompt_format(config, tokenizer, family, model.retrieval)
     config.choose(TRAINED_IN_FP8, bool(config.peek("fp8").value), "recorded")
-    config.refuse_unused_overrides()
+    image_files = choose_image_files(family.hf_config(model), tokenizer, options.image_processor, config)
+    refuse_unused_overrides(config)
 
     return ModelPlan(
         weights=map_weights(inventory, model, family, tokenizer.size, options.dtype),
@@ -135,7 +157,34 @@ def plan_model(
         family=family,
         tokenizer=tokenizer,
         prompt=prompt,
+        image_files=image_files,
     )
+
+
+def read_inventory(
+    checkpoint: OpenCheckpoint,
+    config: TrainingConfig,
+    model: Architecture,
+    min_ranks_and_stages: tuple[int, int] = (1, 1),
+) -> Inventory:
+    """List a checkpoint's tensors, and check that the stack which wrote its config could have written them."""
+    ranks = config.peek("tensor_model_parallel_size").value or 1
+    expert_ranks = config.peek("expert_model_parallel_size").value
+    layout = RankLayout(
+        model.stored_layers,
+        model.mlp.gated,
+        min_ranks_and_stages,
+        has_expert_ranks=expert_ranks not in (None, 1),
+        splits_experts_as_the_rest=config.peek("expert_tensor_parallel_size").value in (None, ranks),
+    )
+    inventory = checkpoint.weights(layout)
+    if inventory.tensors and inventory.predates_megatron_core != config.stack.predates_megatron_core:
+        found = "from before Megatron Core (pre-mcore)" if inventory.predates_megatron_core else "of Megatron Core"
+        raise CheckpointError(
+            f"The tensors have the names {found}, but by `mcore_gpt` the training config says otherwise, so it may be "
+            "another model's. Give the right one by `--training-config`, or correct `mcore_gpt` with `--set`."
+        )
+    return inventory
 
 
 def _check_vocabulary(tokenizer: Tokenizer, rows: int, config: TrainingConfig) -> None:

@@ -1,13 +1,14 @@
 """The options that a user can give to a conversion."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
 from nemoserve.checkpoint.reader import config_text
 from nemoserve.checkpoint.source import CheckpointSource
 from nemoserve.checkpoint.tokenizers.discovery import tokenizer_files
+from nemoserve.conversion.images import read_image_processor
 from nemoserve.conversion.manifest import RecordedOptions
 from nemoserve.errors import ConfigError, did_you_mean
 from nemoserve.families.registry import named_family
@@ -36,16 +37,37 @@ class ConversionOptions:
     training_config: str | None = None  # The text itself, not a path.
     tokenizer: Tree | Blob | None = None
     tokenizer_location: str | None = None
+    harmless_settings: tuple[str, ...] = ()  # The keys of the training config that the user vouches for.
+    image_processor: Mapping[str, str] | None = None  # The text of each of its files.
+    # Whether unknown settings and classes get a note, and not a refusal. It is for what an earlier release converted.
+    tolerate_unknown: bool = False
 
     def record(self) -> RecordedOptions:
         """Return the options as the manifest stores them. They are also part of a conversion's key in the cache."""
-        return {
+        recorded: RecordedOptions = {
             "dtype": self.dtype,
             "model_type": self.model_type,
             "overrides": dict(sorted(self.overrides.items())),
             "training_config": self.training_config,
             "tokenizer_supplied": self.tokenizer is not None,
         }
+        if self.harmless_settings:
+            recorded["harmless_settings"] = sorted(set(self.harmless_settings))
+        if self.image_processor:
+            recorded["image_processor"] = dict(self.image_processor)
+        return recorded
+
+    def over(self, recorded: RecordedOptions) -> "ConversionOptions":
+        """Return the options that a conversion recorded, save where these set one."""
+        return replace(
+            self,
+            dtype=self.dtype or recorded["dtype"],
+            model_type=self.model_type or recorded["model_type"],
+            overrides={**recorded["overrides"], **self.overrides},
+            training_config=self.training_config or recorded["training_config"],
+            harmless_settings=(*recorded.get("harmless_settings", ()), *self.harmless_settings),
+            image_processor=self.image_processor or recorded.get("image_processor"),
+        )
 
 
 class TokenizerOptions(TypedDict, total=False):
@@ -62,13 +84,19 @@ def resolve_options(
     tokenizer: str | Path | None = None,
     training_config: str | Path | None = None,
     overrides: Mapping[str, object] | None = None,
+    harmless_settings: Iterable[str] = (),
+    image_processor: str | Path | None = None,
 ) -> ConversionOptions:
     """Check the options as a user gives them, and find the files that they name."""
+    if isinstance(harmless_settings, str):
+        raise ConfigError(f"harmless_settings is a list of keys. Give [{harmless_settings!r}].")
     return ConversionOptions(
         dtype=_standard_dtype(dtype),
         training_config=None if training_config is None else _read_config_file(training_config),
         model_type=named_family(model_type).name if model_type else None,
         overrides=dict(overrides or {}),
+        harmless_settings=tuple(harmless_settings),
+        image_processor=None if image_processor is None else read_image_processor(str(image_processor)),
         **tokenizer_at(tokenizer),
     )
 
@@ -111,6 +139,10 @@ def require_options_suit_hugging_face(
         raise refusal("`tokenizer`", "Leave it out, or put that tokenizer's files in a copy of the model's folder.")
     if options.overrides:
         raise refusal("`overrides`", "Leave it out. To change config.json, use `engine: {hf_overrides: {...}}`.")
+    if options.harmless_settings:
+        raise refusal("`harmless_settings`", "Leave it out: the model has no training config.")
+    if options.image_processor is not None:
+        raise refusal("`image_processor`", "Leave it out, or put its files in a copy of the model's folder.")
     if options.training_config is not None:
         raise refusal("`training_config`", "Leave it out: the model's config.json is what counts.")
     if storage == "memory" and "://" in source.name:

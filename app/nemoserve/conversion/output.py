@@ -12,6 +12,7 @@ from nemoserve.storage.publishing import publishing_inside, writing_to
 _CONVERTED_FILES = re.compile(
     r"model-\d+-of-\d+\.safetensors|model\.safetensors\.index\.json|chat_template\.jinja"
     r"|(config|config_sentence_transformers|generation_config|tokenizer|tokenizer_config|nemoserve)\.json"
+    r"|(video_)?preprocessor_config\.json"
     r"|adapter_model\.safetensors|(adapter_config|prompt_format)\.json"
 )
 # Nothing loads without its config, so that comes last: a kill never leaves a model of old and new files that loads.

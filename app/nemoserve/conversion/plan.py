@@ -24,6 +24,11 @@ class ConversionPlan(ABC):
 
     @property
     @abstractmethod
+    def notes(self) -> list[str]:
+        """What the user should know about the result."""
+
+    @property
+    @abstractmethod
     def shards(self) -> list[Shard]:
         """The safetensors files. Together they hold `weights.targets`, in that order."""
 

@@ -16,8 +16,9 @@ from nemoserve.conversion.options import ConversionOptions
 from nemoserve.storage.blobs import stamps
 from nemoserve.storage.publishing import publish_text
 
-# Raise it when a correction changes what the same source converts to, so that sources are looked at afresh.
-CONVERTER_REVISION = 1
+# Raise it when a correction changes what the same source converts to, so that each cached model is looked at afresh.
+CONVERTER_REVISION = 2
+_KEY_VERSION = 1
 
 
 class SourceRecord(TypedDict, total=False):
@@ -25,12 +26,14 @@ class SourceRecord(TypedDict, total=False):
 
     model: str  # The name of the model's folder.
     checkpoint: str  # As the user gave it.
+    revision: int  # The `CONVERTER_REVISION` that found the model to be right. The first release recorded none.
+    notes: list[str]  # What the user is told at each start.
 
 
 def source_key(source: CheckpointSource, options: ConversionOptions, storage: WeightStorage) -> str:
     """The name of the record. It changes whenever one of the files or options may have."""
     file_stamps = [stamps(source.content), stamps(source.beside), stamps(options.tokenizer or {})]
-    parts: list[object] = [CONVERTER_REVISION, file_stamps, options.record()]
+    parts: list[object] = [_KEY_VERSION, file_stamps, options.record()]
     if storage == "memory":
         parts.append("memory")
     # The first release left subfolders out of a mirror. Such a one must not be found again.

@@ -22,6 +22,8 @@ _LOCAL_READERS = 2
 # Remote ones must outweigh a round trip.
 _REMOTE_SLICE_BYTES = 8 * 2**20
 _REMOTE_READERS = 8
+# Each slice of a transposed matrix takes a pass over all of its source.
+_TRANSPOSED_SLICE_BYTES = 16 * 2**20
 
 
 class TensorSlice(NamedTuple):
@@ -66,7 +68,7 @@ def _stream(targets: Iterable[TargetTensor], remote: bool) -> Iterator[TensorSli
         for target in targets:
             row_count = target.shape[0]
             row_bytes = math.prod(target.shape[1:]) * ITEM_SIZES[target.dtype]
-            rows_per_slice = max(1, slice_bytes // row_bytes)
+            rows_per_slice = max(1, (_TRANSPOSED_SLICE_BYTES if target.is_transposed else slice_bytes) // row_bytes)
             for start in range(0, row_count, rows_per_slice):
                 stop = min(start + rows_per_slice, row_count)
                 read_ahead.append(pool.submit(_read_slice, target, start, stop))

@@ -7,7 +7,7 @@ from pathlib import Path
 import orjson
 from blake3 import blake3
 
-from nemoserve.conversion.manifest import MANIFEST_FILE, build_manifest, read_manifest
+from nemoserve.conversion.manifest import MANIFEST_FILE, build_manifest, read_manifest, tolerates_unknown
 from nemoserve.conversion.options import ConversionOptions
 from nemoserve.conversion.plan import ConversionPlan
 from nemoserve.conversion.progress import Progress, ProgressCounter
@@ -44,13 +44,7 @@ class ConvertedFolder:
         """The options that the folder was converted with, save where `requested` sets one."""
         with reporting_damage(self._manifest_path):
             recorded = self._manifest["options"]
-            options = replace(
-                requested,
-                dtype=requested.dtype or recorded["dtype"],
-                model_type=requested.model_type or recorded["model_type"],
-                overrides={**recorded["overrides"], **requested.overrides},
-                training_config=requested.training_config or recorded["training_config"],
-            )
+            options = replace(requested.over(recorded), tolerate_unknown=tolerates_unknown(self._manifest))
             if requested.tokenizer:
                 return options
             # Where a supplied tokenizer came from is not recorded, so the folder's own copy stands in for it.

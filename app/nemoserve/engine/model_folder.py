@@ -1,5 +1,6 @@
 """From a model's settings to the folders in the cache that its engine loads: the model's own, and its adapters'."""
 
+import logging
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,6 +17,8 @@ from nemoserve.errors import ConfigError, did_you_mean
 from nemoserve.protocol.calls import AdapterRef
 from nemoserve.storage.addresses import is_address, require_well_formed
 
+logger = logging.getLogger(__name__)
+
 _DTYPES_NARROWEST_FIRST = ("float16", "bfloat16", "float32")  # By the range of values that each can hold.
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _MAX_QUOTED_NAME_LENGTH = 200
@@ -28,6 +31,8 @@ def conversion_options(args: ModelArgs) -> ConversionOptions:
         tokenizer=args.tokenizer,
         training_config=args.training_config,
         overrides=args.overrides,
+        harmless_settings=args.harmless_settings,
+        image_processor=args.image_processor,
     )
 
 
@@ -44,6 +49,8 @@ def prepare_folder(args: ModelArgs, progress: Progress | None = None) -> Prepare
     cache = Cache(cache_root(args.cache_dir))
     prepared = cache.prepare(args.checkpoint, conversion_options(args), progress, args.weight_storage)
     cache.reserve(prepared.folder)
+    for note in prepared.notes:
+        logger.warning("%s: %s", args.checkpoint, note)
     return prepared
 
 

@@ -29,6 +29,8 @@ _MAX_LOADED_ADAPTERS = 512
 # These are named and not imported, since vLLM loads them in its own processes.
 _WORKER_EXTENSION = "nemoserve.engine.vllm_internals.worker.WorkerExtension"
 _BUNDLE_EXECUTOR = "nemoserve.engine.vllm_internals.ray_executor.BundleExecutor"
+# For a model with a vision tower and no image processor.
+_TEXT_ONLY = {"limit_mm_per_prompt": {"image": 0, "video": 0}}
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ def engine_spec(
     is_reranker = manifest is not None and manifest.get("task") == "rerank"
     options = (
         _default_options(args, device, folder, shape, is_reranker)
+        | (_TEXT_ONLY if manifest is not None and manifest.get("takes_images") is False else {})
         | args.engine
         | _fixed_options(args, device, folder, stage_bundles)
         | lora_options(args, shape)

@@ -1,12 +1,23 @@
 """What a model family consists of."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
+from nemoserve.checkpoint.training_config import TrainingConfig
 from nemoserve.families.rules import Rule
 from nemoserve.families.settings.architecture import Architecture, OwnSettings
-from nemoserve.families.traits import NEVER, AllowedTraits, traits_of
+from nemoserve.families.traits import NEVER, USUAL, AllowedTraits, traits_of
 from nemoserve.json_types import JsonObject
+
+ROPE_KEYS = ("rope_theta", "rope_scaling")
+
+
+@dataclass(frozen=True)
+class OwnCode:
+    """Code that makes a model one of the family, in ways that no key of its config shows."""
+
+    pattern: str  # A regular expression for the dotted names of that code.
+    imply_settings: Callable[[TrainingConfig], None]  # States what the code does, as settings.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,14 +28,28 @@ class Family:
     hf_class: str
     # A trait that is not listed must be false. Each entry has to hold in both transformers and vLLM.
     allowed_traits: AllowedTraits
-    tensor_table: tuple[Rule, ...]
-    # The keys of `config.json` that the family adds to those that all families share, or puts in their place.
-    own_config: Callable[[Architecture], JsonObject]
+    # Further things that the class cannot express, each with whether the model has it.
+    limits: Callable[[Architecture], Mapping[str, bool]] = lambda model: {}
+    advice: Mapping[str, str] = field(default_factory=dict)  # What a refusal adds if it names one of these traits.
+    # The ways in which the converted model falls short, which the user is told.
+    notes: Callable[[Architecture], Sequence[str]] = lambda model: ()
+
     own_settings: tuple[type[OwnSettings], ...] = ()
-    # The family's training classes are named after it, as in `LlamaModel`, or after one of these lower-case patterns.
-    other_class_names: tuple[str, ...] = ()
+    own_code: OwnCode | None = None
+    # A regular expression for the family's training classes and layer specs that only preset settings.
+    presets: str | None = None
+
+    tensor_table: Callable[[Architecture], Sequence[Rule]]
+    embedding_name: str = "model.embed_tokens.weight"
     # Whether the Hugging Face class adds 1 to the stored gain of its norms.
     zero_centered_gain: bool = False
+    # If vLLM's class cannot tie the output layer to the embedding, a tied model gets a copy.
+    can_tie_embeddings: bool = True
+
+    # The keys of `config.json` that the family adds to those that all families share, or puts in their place.
+    own_config: Callable[[Architecture], JsonObject]
+    omitted_config_keys: tuple[str, ...] = ()
+
     # Whether prompts start with BOS, where neither the checkpoint nor its tokenizer says.
     adds_bos: bool = False
     # Whether a tokenizer that adds BOS, or does not, shows how the family's models were trained.
@@ -34,28 +59,33 @@ class Family:
 
     def cannot_express(self, model: Architecture) -> list[str]:
         """List the traits of a model that this family cannot express, as a refusal prints them."""
-        return [
+        allowed = {**USUAL, **self.allowed_traits}
+        traits = traits_of(model)
+        traits |= {trait: False for trait in allowed if trait not in traits}
+        faults = [
             f"{trait}: {str(value).lower()}"
-            for trait, value in traits_of(model).items()
-            if value not in self.allowed_traits.get(trait, NEVER)
+            for trait, value in traits.items()
+            if value not in allowed.get(trait, NEVER)
         ]
+        return faults or [limit for limit, is_hit in self.limits(model).items() if is_hit]
 
     def hf_config(self, model: Architecture) -> JsonObject:
         """Describe a model as `config.json` does, but for the keys that depend on its tokenizer and its dtype."""
-        return {
+        config = {
             "architectures": [self.hf_class],
             "model_type": self.name,
-            "num_hidden_layers": model.layers,
+            "num_hidden_layers": len(model.layers),
             "hidden_size": model.hidden_size,
             "intermediate_size": model.mlp.size,
             "num_attention_heads": model.attention.heads,
             "num_key_value_heads": model.attention.kv_groups,
             "head_dim": model.attention.head_size,
             "hidden_act": model.mlp.activation,
-            "max_position_embeddings": model.context_length,
-            "tie_word_embeddings": model.tied_embeddings,
+            "max_position_embeddings": model.positions.context_length,
+            "tie_word_embeddings": model.tied_embeddings and self.can_tie_embeddings,
             # These two are the spellings of transformers 4, which 5 also reads.
-            "rope_theta": model.rope.base,
-            "rope_scaling": model.rope.scaling,
+            "rope_theta": model.positions.base,
+            "rope_scaling": model.positions.scaling,
             **self.own_config(model),
         }
+        return {key: value for key, value in config.items() if key not in self.omitted_config_keys}

@@ -1,31 +1,16 @@
 """The first Gemma: a Llama with GELU, zero-centred norms and scaled embeddings."""
 
-from dataclasses import dataclass
-from typing import Self
-
-from nemoserve.checkpoint.setting_types import flag
-from nemoserve.checkpoint.training_config import TrainingConfig
-from nemoserve.families.family import Family
-from nemoserve.families.settings.architecture import Architecture, OwnSettings
-from nemoserve.families.shared_rules import ATTENTION_AND_NORMS, GATED_MLP
-from nemoserve.families.traits import ALWAYS, ANY_GELU, LLAMA_LIKE, NEVER
+from nemoserve.checkpoint.model_code import BRIDGE, NEMO, nvidia_classes
+from nemoserve.families.family import Family, OwnCode
+from nemoserve.families.kin import gemma
+from nemoserve.families.rules import Rule
+from nemoserve.families.settings.architecture import Architecture
+from nemoserve.families.shared_rules import llama_decoder, mlp
 from nemoserve.json_types import JsonObject
 
 
-@dataclass(frozen=True)
-class EmbeddingScaling(OwnSettings):
-    """Whether the embeddings are multiplied by the square root of the hidden size."""
-
-    enabled: bool
-
-    @classmethod
-    def read(cls, config: TrainingConfig) -> Self:
-        # In NeMo 2 and Megatron-Bridge, Gemma's class does this, and no key says so.
-        is_gemma_class = ".Gemma" in config.model_class
-        return cls(enabled=config.get(flag, "apply_embedding_scaling", default=is_gemma_class))
-
-    def traits(self) -> dict[str, bool]:
-        return {"apply_embedding_scaling": self.enabled}
+def _tensor_table(model: Architecture) -> list[Rule]:
+    return llama_decoder(model) + mlp(model)
 
 
 def _config(model: Architecture) -> JsonObject:
@@ -38,14 +23,15 @@ def _config(model: Architecture) -> JsonObject:
     }
 
 
-GEMMA = Family(
+FAMILY = Family(
     name="gemma",
     hf_class="GemmaForCausalLM",
-    allowed_traits={**LLAMA_LIKE, "activation": ANY_GELU, "apply_embedding_scaling": ALWAYS, "rope scaling": NEVER},
-    tensor_table=ATTENTION_AND_NORMS + GATED_MLP,
-    own_config=_config,
-    own_settings=(EmbeddingScaling,),
-    other_class_names=("codegemma",),
+    allowed_traits=gemma.TRAITS,
+    own_settings=(gemma.EmbeddingScaling,),
+    own_code=OwnCode(rf"({NEMO}|{BRIDGE})[\w.]+\.(Code)?GemmaModel(Provider\w*)?", gemma.imply_embedding_scaling),
+    presets=nvidia_classes("(Code)?Gemma"),
+    tensor_table=_tensor_table,
     zero_centered_gain=True,
+    own_config=_config,
     adds_bos=True,
 )

@@ -1,11 +1,17 @@
 """Llama 2 to 3.2, and the embedding and reranking models that NeMo builds on them."""
 
+from nemoserve.checkpoint.model_code import nvidia_classes
 from nemoserve.checkpoint.retrieval import Retrieval
 from nemoserve.families.family import Family
+from nemoserve.families.rules import Rule
 from nemoserve.families.settings.architecture import Architecture
-from nemoserve.families.shared_rules import ATTENTION_AND_NORMS, GATED_MLP
+from nemoserve.families.shared_rules import llama_decoder, mlp
 from nemoserve.families.traits import EITHER, LLAMA_LIKE, NEVER
 from nemoserve.json_types import JsonObject
+
+
+def _tensor_table(model: Architecture) -> list[Rule]:
+    return llama_decoder(model) + mlp(model)
 
 
 def _config(model: Architecture) -> JsonObject:
@@ -33,7 +39,7 @@ def _retrieval_config(retrieval: Retrieval) -> JsonObject:
     }
 
 
-LLAMA = Family(
+FAMILY = Family(
     name="llama",
     hf_class="LlamaForCausalLM",
     allowed_traits={
@@ -42,8 +48,8 @@ LLAMA = Family(
         "bidirectional attention": EITHER,
         "heads that do not divide hidden_size": NEVER,
     },
-    tensor_table=ATTENTION_AND_NORMS + GATED_MLP,
+    presets=nvidia_classes("(Code|MLPerfLoRA)?Llama(2|3|31|32)?|LlamaNemotron|Llama31Nemotron(Nano8B|70B)|Baichuan2"),
+    tensor_table=_tensor_table,
     own_config=_config,
-    other_class_names=(r"llama\d+", "codellama"),
     adds_bos=True,
 )

@@ -1,31 +1,27 @@
 """Qwen3: a Llama that normalises each query and key head."""
 
-from nemoserve.checkpoint.weights.tensors import Shape
+from nemoserve.checkpoint.model_code import nvidia_classes
 from nemoserve.families.family import Family
-from nemoserve.families.rules import norm
+from nemoserve.families.rules import Rule
 from nemoserve.families.settings.architecture import Architecture
-from nemoserve.families.shared_rules import ATTENTION_AND_NORMS, GATED_MLP, HF_LAYER, MEGATRON_LAYER
+from nemoserve.families.shared_rules import llama_decoder, mlp, qk_norms
 from nemoserve.families.traits import ALWAYS, LLAMA_LIKE
 from nemoserve.json_types import JsonObject
+
+
+def _tensor_table(model: Architecture) -> list[Rule]:
+    return llama_decoder(model) + qk_norms(model) + mlp(model)
 
 
 def _config(model: Architecture) -> JsonObject:
     return {"rms_norm_eps": model.norm.epsilon, "use_sliding_window": False, "attention_bias": False}
 
 
-def _one_head(model: Architecture) -> Shape:
-    return (model.attention.head_size,)
-
-
-_QK_NORMS = (
-    norm(f"{MEGATRON_LAYER}.self_attention.q_layernorm", f"{HF_LAYER}.self_attn.q_norm", shape=_one_head),
-    norm(f"{MEGATRON_LAYER}.self_attention.k_layernorm", f"{HF_LAYER}.self_attn.k_norm", shape=_one_head),
-)
-
-QWEN3 = Family(
+FAMILY = Family(
     name="qwen3",
     hf_class="Qwen3ForCausalLM",
     allowed_traits={**LLAMA_LIKE, "qk_layernorm": ALWAYS},
-    tensor_table=ATTENTION_AND_NORMS + _QK_NORMS + GATED_MLP,
+    presets=nvidia_classes("Qwen3"),
+    tensor_table=_tensor_table,
     own_config=_config,
 )

@@ -1,10 +1,16 @@
 """StarCoder2: LayerNorm, and a GELU MLP without a gate."""
 
+from nemoserve.checkpoint.model_code import nvidia_classes
 from nemoserve.families.family import Family
+from nemoserve.families.rules import Rule
 from nemoserve.families.settings.architecture import Architecture
-from nemoserve.families.shared_rules import ATTENTION_AND_NORMS, plain_mlp
+from nemoserve.families.shared_rules import llama_decoder, mlp
 from nemoserve.families.traits import ANY_GELU, EITHER
 from nemoserve.json_types import JsonObject
+
+
+def _tensor_table(model: Architecture) -> list[Rule]:
+    return llama_decoder(model) + mlp(model, names=("c_fc", "c_proj"))
 
 
 def _config(model: Architecture) -> JsonObject:
@@ -15,7 +21,7 @@ def _config(model: Architecture) -> JsonObject:
     }
 
 
-STARCODER2 = Family(
+FAMILY = Family(
     name="starcoder2",
     hf_class="Starcoder2ForCausalLM",
     allowed_traits={
@@ -24,6 +30,7 @@ STARCODER2 = Family(
         "add_bias_linear": EITHER,
         "window_size": EITHER,
     },
-    tensor_table=ATTENTION_AND_NORMS + plain_mlp(up="c_fc", down="c_proj"),
+    presets=nvidia_classes("Starcoder2?"),
+    tensor_table=_tensor_table,
     own_config=_config,
 )

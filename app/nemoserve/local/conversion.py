@@ -1,7 +1,8 @@
 """`convert` and `verify`, for a model, an adapter or the two merged."""
 
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from nemoserve.conversion.options import ConversionOptions, resolve_options
@@ -14,6 +15,8 @@ from nemoserve.errors import ConfigError, OutputError
 from nemoserve.local.conversion_job import ConversionJob
 from nemoserve.storage.addresses import is_address
 
+logger = logging.getLogger(__name__)
+
 
 def convert(
     checkpoint: str | os.PathLike[str],
@@ -24,23 +27,31 @@ def convert(
     tokenizer: str | Path | None = None,
     training_config: str | Path | None = None,
     overrides: Mapping[str, object] | None = None,
+    harmless_settings: Iterable[str] = (),
+    image_processor: str | Path | None = None,
     base: str | Path | None = None,
     merge: str | Path | None = None,
     progress: Progress | None = None,
 ) -> Path:
-    """Convert a NeMo or Megatron-Bridge checkpoint into a folder that transformers and vLLM load, and return it.
+    """Convert a checkpoint of NeMo or Megatron into a folder that transformers and vLLM load, and return that folder.
 
     With `base`, `checkpoint` is a LoRA adapter of that model, and the folder is one that PEFT and vLLM load. With
     `merge`, that adapter is folded into the model.
 
     `out` must be new, empty or an earlier conversion, which is replaced. Raises a `NemoserveError` that names the
-    cause and the remedy for whatever cannot be converted exactly.
+    cause and the remedy for whatever cannot be converted exactly, and logs a warning for what converts with a caveat.
     """
     if is_address(os.fspath(out)):
         raise OutputError(f"{out} is not a local folder. Convert into one, then upload it.")
     folder = Path(out).expanduser().absolute()
     options = resolve_options(
-        dtype=dtype, model_type=model_type, tokenizer=tokenizer, training_config=training_config, overrides=overrides
+        dtype=dtype,
+        model_type=model_type,
+        tokenizer=tokenizer,
+        training_config=training_config,
+        overrides=overrides,
+        harmless_settings=harmless_settings,
+        image_processor=image_processor,
     )
     job = ConversionJob.from_locations(os.fspath(checkpoint), base, merge)
     if job.has_input_at(folder):
@@ -49,6 +60,8 @@ def convert(
         plan = job.plan(options, scratch=staging)
         write_plan(plan, staging, progress)
         job.refuse_if_changed()
+    for note in plan.notes:
+        logger.warning("%s", note)
     return folder
 
 

@@ -7,6 +7,7 @@ from nemoserve.adapters.base import AdapterBase
 from nemoserve.adapters.lora import Lora
 from nemoserve.adapters.merging import plan_merge
 from nemoserve.adapters.planning import AdapterPlan, plan_adapter
+from nemoserve.checkpoint.accounting import refuse_unused_overrides
 from nemoserve.checkpoint.source import CheckpointSource, locate
 from nemoserve.conversion.model_plan import plan_model
 from nemoserve.conversion.options import ConversionOptions, require_options_suit_hugging_face
@@ -78,7 +79,7 @@ def _plan_adapter_of(
     base = AdapterBase.from_files(base_source.name, base_source.content)
     plan = plan_adapter(adapter_source, base, options, scratch)
     if plan.training_config:
-        plan.training_config.refuse_unused_overrides(besides=base.overrides)
+        refuse_unused_overrides(plan.training_config, besides=base.overrides)
     else:  # Neither the base nor the adapter has a setting that could be corrected.
         require_options_suit_hugging_face(base_source, base_options)
     return plan

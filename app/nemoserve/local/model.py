@@ -35,6 +35,8 @@ _LOCAL_KEYS = (
     "tokenizer",
     "training_config",
     "overrides",
+    "harmless_settings",
+    "image_processor",
     "weight_storage",
     "device",
     "dtype",

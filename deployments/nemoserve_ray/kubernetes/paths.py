@@ -33,6 +33,8 @@ def with_paths_on_volumes(name: str, user_args: JsonObject, settings: ManifestSe
         args["tokenizer"] = on_checkpoints_volume(model.tokenizer, "tokenizer")
     if model.training_config:
         args["training_config"] = on_checkpoints_volume(model.training_config, "config")
+    if model.image_processor:
+        args["image_processor"] = on_checkpoints_volume(model.image_processor, "image-processor")
     if model.adapters:
         args["adapters"] = {
             adapter: on_checkpoints_volume(location, f"adapters/{adapter}")

@@ -1,19 +1,14 @@
 """A tokenizer is put together from all that a checkpoint has of it, or has beside it."""
 
-import json
 import shutil
 
 import pytest
 from transformers import AutoTokenizer
 
 from nemoserve import convert
-from tests.support.references import TRAINED, Reference
+from tests.support.references import TRAINED, ZARR, Reference, editing_config, read_json
 
 ONLY_NAMES_ITS_TOKENIZER = Reference("nemo1-llama31-torchdist")
-
-
-def read_json(path):
-    return json.loads(path.read_text())
 
 
 @pytest.fixture
@@ -54,3 +49,24 @@ def test_the_checkpoints_generation_config_carries_over(tmp_path):
     generation_config = read_json(convert(tmp_path / "source", tmp_path / "out") / "generation_config.json")
     assert sorted(generation_config["eos_token_id"]) == [496, 499]
     assert generation_config["top_p"] == 0.9
+
+
+def zarr_with_tokenizer_settings(folder, **changes):
+    source = ZARR.unpacked(folder / "source")
+    with editing_config(source) as document:
+        document["tokenizer"] |= changes
+    return AutoTokenizer.from_pretrained(convert(source, folder / "out"))
+
+
+def test_tokens_that_nemo1_adds_to_sentencepiece_keep_their_rows(tmp_path):
+    tokenizer = zarr_with_tokenizer_settings(
+        tmp_path, sentencepiece_legacy=True, additional_special_tokens=["<tool>", "</tool>"]
+    )
+    assert tokenizer.convert_tokens_to_ids(["<tool>", "</tool>"]) == [500, 501]
+    assert read_json(tmp_path / "out/config.json")["vocab_size"] == 502
+
+
+def test_megatrons_name_for_sentencepiece_finds_the_file_in_the_archive(tmp_path):
+    tokenizer = zarr_with_tokenizer_settings(tmp_path, library="megatron", type="GPTSentencePieceTokenizer")
+    prompt = ZARR.expected["prompts"][0]
+    assert tokenizer(prompt["prompt"]).input_ids == prompt["input_ids"]

@@ -17,7 +17,7 @@ from nemoserve_ray.model.placement import plan_placement
 from nemoserve_ray.serve_config import models_of
 from tests.engine.cuda import probes
 from tests.engine.cuda.faked_platform import GPUS_A_NODE, fake_cuda
-from tests.support.references import ATLAS, LORA, ROOT, ZARR
+from tests.support.references import ATLAS, LORA, ROOT, ZARR, Reference
 from tests.support.retrieval import EMBEDDER, RERANKER
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -99,6 +99,13 @@ def test_pooling_models_start(on_cuda, reference):
     started = on_cuda(probes.start, spec_of(args), GPUS_A_NODE)
     assert_starts(started, args)
     assert started["runner_type"] == "pooling"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bridge-qwen3-moe-ep2", "bridge-nemotron3-moe", "bridge-qwen3-next"])
+def test_experts_and_hybrids_start_at_tp2(on_cuda, name):
+    args = ModelArgs(checkpoint=str(Reference(name).path), tensor_parallel_size=2)
+    assert_starts(on_cuda(probes.start, spec_of(args), GPUS_A_NODE), args)
 
 
 def shipped_configs():

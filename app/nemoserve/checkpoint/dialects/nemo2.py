@@ -1,9 +1,22 @@
 """NeMo 2's `context/model.yaml`: the model's class at the top, and its settings under `config`."""
 
 from types import MappingProxyType
+from typing import TYPE_CHECKING
 
-from nemoserve.checkpoint.dialects.stack import ModelSection, TrainingStack
+from nemoserve.checkpoint.dialects.stack import (
+    MEGATRON_CORE_SETTINGS,
+    NEMO_1_ONLY,
+    ModelSection,
+    TrainingStack,
+    sections_of,
+)
+from nemoserve.checkpoint.known_settings import nemo2
 from nemoserve.json_types import JsonObject
+
+if TYPE_CHECKING:
+    from nemoserve.checkpoint.training_config import TrainingConfig
+
+_STATE_SPACE_MODELS = "nemo.collections.llm.gpt.model.ssm."
 
 
 class NeMo2(TrainingStack):
@@ -12,17 +25,29 @@ class NeMo2(TrainingStack):
     name = "NeMo 2"
     keys = MappingProxyType(
         {
-            "context_length": ("seq_length",),
-            "rope_scaling_factor": ("scale_factor",),
+            **NEMO_1_ONLY,
+            "context_length": ("seq_length", "max_position_embeddings"),
+            "learned_positions": ("seq_length",),
+            "rope_scaling_factor": ("scale_factor", "rope_scaling_factor"),
+            "mamba_num_groups": ("mamba_ssm_ngroups", "mamba_num_groups"),  # The first is the name up to NeMo 2.2.
             "lora_rank": ("model_transform.dim",),
             "lora_alpha": ("model_transform.alpha",),
         }
     )
-    outer_sections = ("tokenizer", "model_transform")
-    interleaves_qkv_adapters = False
+    known_settings = MEGATRON_CORE_SETTINGS.extended(nemo2.HARMLESS, nemo2.NEUTRAL)
+    code_keys = ("_target_", "transformer_layer_spec", "mamba_stack_spec")
 
     def find_model(self, document: JsonObject) -> ModelSection | None:
         section = document.get("config")
         if isinstance(section, dict) and "_target_" in section:
-            return ModelSection(section, document.get("_target_"))
+            return ModelSection(
+                section, document.get("_target_"), sections_of(document, "tokenizer", "model_transform")
+            )
         return None
+
+    def imply_settings(self, config: "TrainingConfig") -> None:
+        if config.model_class.startswith(_STATE_SPACE_MODELS):  # They never hand this setting to Megatron.
+            config.imply("share_embeddings_and_output_weights", False)
+
+    def interleaves_qkv_adapters(self, config: "TrainingConfig") -> bool:
+        return False

@@ -35,7 +35,7 @@ HARMLESS: dict[str, str] = {
         should_pad_vocab
     """,
     "token ids that the forward pass does not use": """
-        bos_token_id eos_token_id vision_token_id
+        bos_token_id eos_token_id generation_config vision_token_id
     """,
 }
 

@@ -169,8 +169,5 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     # Its kernel reads the gate and up rows of a dense MLP as alternating blocks of 32.
     "use_grouped_gemm_for_dense_mlp": (False,),
     "use_mup": (False,),
-    # Both run GELU through Transformer Engine, whose GELU is the tanh form. Other activations stay as they are.
-    "use_te_activation_func": (False,),
-    "use_transformer_engine_op_fuser": (False,),
     "wide_residual": (),
 }

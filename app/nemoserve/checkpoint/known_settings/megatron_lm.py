@@ -250,8 +250,6 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     # In the legacy model it puts GELU in the place of SwiGLU and squared ReLU.
     "onnx_safe": (False,),
     "retro_add_retriever": (False,),
-    # Up to 0.7 the legacy model was the default, and use_legacy_models did not exist.
-    "use_mcore_models": (True,),
     "vision_pretraining": (False,),
     "wide_residual_num_streams": (),
     # The model's settings then come from that file.

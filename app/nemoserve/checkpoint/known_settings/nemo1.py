@@ -28,7 +28,7 @@ HARMLESS: dict[str, str] = {
         inference
     """,
     "ignored by models built on Megatron Core": """
-        headscale megatron_legacy normalize_attention_scores onnx_safe transformer_block_type
+        megatron_legacy normalize_attention_scores onnx_safe
     """,
     # NeMo gives Megatron a fixed false for the first of these, and hands the second to a function that drops it.
     "ignored by NeMo 1": """
@@ -77,14 +77,15 @@ HARMLESS: dict[str, str] = {
         tokenizer
     """,
     "training data and batching": """
-        data forward_micro_batch_size global_batch_size micro_batch_size rampup_batch_size sep_id test_ds train_ds
-        valid_ds validation_ds
+        forward_micro_batch_size global_batch_size micro_batch_size rampup_batch_size sep_id test_ds
+        train_ds valid_ds validation_ds
     """,
 }
 
 NEUTRAL: dict[str, tuple[object, ...]] = {
     "adapter_tuning": (),
     "drop_layers": ([],),
+    "headscale": (False,),
     "hyena": (),
     "mcore_bert": (False,),
     "output_sequence": (False,),
@@ -92,17 +93,16 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "post_process": (True,),
     "pre_process": (True,),
     "reward_standardization": (),
+    "transformer_block_type": ("pre_ln",),
     "use_avg_pool": (False,),
     "use_soft_prompts": (False,),
 }
 
 NEUTRAL_BEFORE_MCORE: dict[str, tuple[object, ...]] = {
-    "headscale": (False,),
     "megatron_legacy": (False,),
     "normalize_attention_scores": (True,),
     # It puts GELU in the place of SiLU, ReLU and squared ReLU.
     "onnx_safe": (False,),
-    "transformer_block_type": ("pre_ln",),
     # Transformer Engine's whole layer has other tensor names, and is not told the activation or whether to use biases.
     "transformer_engine": (False,),
 }

@@ -26,7 +26,7 @@ HARMLESS: dict[str, str] = {
         is_vision_language
     """,
     "the tokenizer, which is converted separately": """
-        tokenizer_library tokenizer_model_path tokenizer_name vocab_file
+        generation_config tokenizer_library tokenizer_model_path tokenizer_name vocab_file
     """,
     "training data and batching": """
         data_step_fn negative_sample_strategy num_hard_negatives truncation_method
@@ -42,8 +42,6 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
         f"{_MODELS}.reranker.reranker_forward_step",
         f"{_MODELS}.ssm.ssm_forward_step",
     ),
-    # The name of mamba_num_groups up to NeMo 2.2. Eight is the default of both.
-    "mamba_ssm_ngroups": (8,),
     "nope_layer_interval": (),
     # Transformer Engine's whole layer has other tensor names. It is not told the activation, the kind of norm, the
     # number of KV groups or the rotary positions.

@@ -23,6 +23,7 @@ _MODEL_FILE_KEYS = ("model", "model_path", "tokenizer_model", "vocab_file")
 _FOLDER_KINDS = re.compile("huggingface|megatron|gpt2|autotokenizer")
 _ARTIFACT_PREFIX = re.compile(r"^[0-9a-f]{32}_")  # NeMo 1 puts a random id before the name of each file that it packs.
 _MEGATRONS_NAMES_FOR_GPT2 = ("gpt2", "GPT2BPETokenizer", "megatron-gpt-345m")
+_MEGATRONS_SENTENCEPIECE_TYPES = r"(GPT)?SentencePieceTokenizer|Llama2Tokenizer"
 _GPT2_REPOSITORY = "openai-community/gpt2"
 
 
@@ -38,11 +39,22 @@ def tokenizer_files(location: str) -> Tree | Blob:
     folder = store.tree(path, depth=1)
     if not folder:
         raise store.missing(path)
+    folder = _with_usual_names(folder)
     if not has_tokenizer(folder):
         raise ConfigError(
             f"{location} has no tokenizer.json, tokenizer.model, or vocab.json with merges.txt. {_REMEDY}"
         )
     return {name: folder[name] for name in hub.tokenizer_file_names(folder)}
+
+
+def _with_usual_names(folder: Tree) -> Tree:
+    """Megatron's users keep GPT-2's two files under names such as `gpt2-vocab.json`."""
+    renamed = dict(folder)
+    for usual_name in ("vocab.json", "merges.txt"):
+        candidates = [name for name in folder if name.endswith(usual_name)]
+        if len(candidates) == 1:
+            renamed[usual_name] = renamed.pop(candidates[0])
+    return renamed
 
 
 def find_tokenizer(checkpoint: OpenCheckpoint, config: TrainingConfig, supplied: Tree | Blob | None) -> Tokenizer:
@@ -59,6 +71,9 @@ def find_tokenizer(checkpoint: OpenCheckpoint, config: TrainingConfig, supplied:
         config.choose("kind of tokenizer", tokenizer.kind, origin)
         if generation_config := checkpoint.files.get("context/artifacts/generation_config.json"):
             tokenizer.generation_config |= generation_config.json()
+        # Megatron-Bridge 0.2 has the generation config among the model's settings.
+        if stop_ids := config.peek("generation_config.config_dict.eos_token_id").value:
+            tokenizer.generation_config["eos_token_id"] = stop_ids
         _, chat_template = config.peek("tokenizer.chat_template")
         if isinstance(chat_template, str):  # NeMo's SentencePiece wrapper has a mapping in a syntax of its own here.
             tokenizer.chat_template = chat_template
@@ -97,6 +112,8 @@ def _find_files(checkpoint: OpenCheckpoint, config: TrainingConfig, name: str) -
 def _files_in_or_beside(checkpoint: OpenCheckpoint, config: TrainingConfig) -> Tree | Blob | None:
     """The tokenizer's files, or None if the checkpoint only names its tokenizer."""
     kind = _recorded(config, "library", "tokenizer_type", "_target_").lower()
+    if kind == "megatron" and re.fullmatch(_MEGATRONS_SENTENCEPIECE_TYPES, _recorded(config, "type")):
+        kind = "sentencepiece"
     if "tiktoken" in kind:  # It has the same keys as SentencePiece, but prefers `vocab_file`.
         return _recorded_file(checkpoint, _recorded(config, *reversed(_MODEL_FILE_KEYS)))
     if "sentencepiece" in kind or kind == "llama2tokenizer":

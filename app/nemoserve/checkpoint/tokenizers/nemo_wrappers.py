@@ -56,12 +56,16 @@ def _find_eos_by_spelling(tokenizer: Tokenizer, config: TrainingConfig) -> None:
 
 def _sentencepiece(file: Blob, config: TrainingConfig) -> Tokenizer:
     tokenizer = read_sentencepiece(file)
-    special_tokens = config.get(_tokens_by_role, "tokenizer.special_tokens", default=None)
+    special_tokens: dict[str, str] = {}
+    for key in ("tokenizer.special_tokens", "tokenizer.additional_special_tokens"):
+        if tokens := config.get(_tokens_by_role, key, default=None):
+            special_tokens |= tokens
     if not special_tokens:
         return tokenizer
     # Only in its legacy mode does the wrapper add special tokens, and look for them in a text.
     legacy_keys = ("tokenizer.sentencepiece_legacy", "tokenizer.legacy", "tokenizer.legacy_tokenizer")
-    if config.get(flag, *legacy_keys, default=config.dialect == "NeMo 1"):
+    is_legacy_by_default = config.dialect == "NeMo 1" and config.peek("tokenizer.library").value != "megatron"
+    if config.get(flag, *legacy_keys, default=is_legacy_by_default):
         tokenizer.parses_special_tokens = True
         for role, token in special_tokens.items():
             tokenizer.add_token(token)

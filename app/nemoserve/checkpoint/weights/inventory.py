@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from nemoserve.checkpoint.weights.tensors import LazyTensor, concatenate
-from nemoserve.errors import CheckpointError, UnsupportedError
+from nemoserve.errors import CheckpointError
 
 # A pattern in a stored name, and its canonical spelling.
 _ALIASES = (
@@ -12,6 +12,18 @@ _ALIASES = (
     (r"self_attention\.linear_qkv\.layer_norm_", "input_layernorm."),
     (r"mlp\.linear_fc1\.layer_norm_", "pre_mlp_layernorm."),
     (r"experts\.local_experts\.", "experts."),
+    (r"experts\.(linear_fc\d\.(?:weight|bias))(\d+)$", r"experts.\2.\1"),  # Transformer Engine's grouped experts.
+    (r"^decoder\.final_norm\.", "decoder.final_layernorm."),  # As hybrid models call it.
+    (r"mixer\.conv1d_", "mixer.conv1d."),
+    # NeMo 1's names from before Megatron Core.
+    (r"^encoder\.", "decoder."),
+    (r"^word_embeddings\.", "embedding.word_embeddings."),
+    (r"\.post_attention_layernorm\.", ".pre_mlp_layernorm."),
+    (r"\.query_key_value\.", ".linear_qkv."),
+    (r"\.self_attention\.dense\.", ".self_attention.linear_proj."),
+    (r"\.dense_h_to_4h\.", ".linear_fc1."),
+    (r"\.dense_h_to_4h_2\.", ".linear_up."),
+    (r"\.dense_4h_to_h\.", ".linear_fc2."),
 )
 # Distributed checkpoints stack all layers, and all experts, along a tensor's first axis. Each pair is a pattern in the
 # name of such a stack, and what replaces it in the name of one slice, with `{}` for the slice's index.
@@ -19,6 +31,9 @@ _STACKED_NAMES = (
     (r"^(decoder\.layers)\.(?=\D)", r"\1.{}."),
     (r"\.experts\.experts\.", ".experts.{}."),
 )
+# One search spares most names the trial of each alias, which counts where there are thousands of experts.
+_ANY_ALIAS = re.compile("|".join(pattern for pattern, _ in _ALIASES))
+_WRAPPER_PREFIXES = re.compile(r"^(?:model\.|module\.|language_model\.)+")
 _GATE_SUFFIX = "_w"
 _UP_SUFFIX = "_v"
 
@@ -33,11 +48,12 @@ class Inventory:
     format: str
     tensors: dict[str, LazyTensor] = field(default_factory=dict)  # By name. Each is of one layer, and one expert.
     dropped: dict[str, str] = field(default_factory=dict)  # For each key that was left out, the reason.
+    predates_megatron_core: bool = False  # Whether the keys are those of NeMo 1's older GPT.
 
     def drop_if_training_state(self, key: str) -> bool:
         """If `key` cannot be a weight, note it as dropped and return True. It should then never be read."""
-        if "language_model.encoder." in key or "language_model.embedding." in key:
-            raise pre_mcore_error()
+        if "language_model.encoder." in key:
+            self.predates_megatron_core = True
         reason = reason_to_drop(key)
         if reason is None:
             return False
@@ -74,7 +90,9 @@ class Inventory:
 
 def canonical_name(key: str) -> str:
     """Remove the prefixes that training wrappers add to a key, and spell what has several spellings in one way."""
-    name = re.sub(r"^(?:model\.|module\.)+", "", key)
+    name = _WRAPPER_PREFIXES.sub("", key)
+    if not _ANY_ALIAS.search(name):
+        return name
     for pattern, replacement in _ALIASES:
         name = re.sub(pattern, replacement, name)
     return name
@@ -95,12 +113,6 @@ def reason_to_drop(key: str) -> str | None:
         return "trainer state"
     if key.endswith("rotary_pos_emb.inv_freq"):
         return "follows from the rotary settings"
+    if _WRAPPER_PREFIXES.sub("", key).startswith("mtp."):
+        return "a multi-token prediction layer, which does not feed the model's logits"
     return None
-
-
-def pre_mcore_error() -> UnsupportedError:
-    """The error for a checkpoint from before NeMo built its models on Megatron Core."""
-    return UnsupportedError(
-        "This checkpoint has the pre-mcore layout (`mcore_gpt` is false or absent), which is not supported. "
-        "Convert it to Megatron Core with NeMo first."
-    )

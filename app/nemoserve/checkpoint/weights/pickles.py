@@ -18,7 +18,9 @@ Unpickled = Any
 _TRAINING_PACKAGES = frozenset(
     "torch megatron nemo transformer_engine apex lightning pytorch_lightning lightning_fabric omegaconf numpy".split()
 )
-_STANDARD_PACKAGES = frozenset("collections pathlib typing argparse datetime enum copyreg _io io _codecs".split())
+_STANDARD_PACKAGES = frozenset(
+    "collections pathlib typing argparse datetime enum copyreg signal _io io _codecs".split()
+)
 _EXPECTED_PACKAGES = _TRAINING_PACKAGES | _STANDARD_PACKAGES
 _EXPECTED_BUILTINS = frozenset(
     "dict list tuple set frozenset int long float str unicode bytes bytearray object slice".split()

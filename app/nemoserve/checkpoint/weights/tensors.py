@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from nemoserve.errors import CheckpointError, UnsupportedError
@@ -22,6 +23,7 @@ Shape = tuple[int, ...]
 
 ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4}  # The bytes of one element, for each supported dtype.
 _MAX_AXES = 6
+_BAND_BYTES = 8 * 2**20
 
 
 class Block(NamedTuple):
@@ -87,6 +89,25 @@ class LazyTensor:
                 chunks_by_index[index].append(without_first_axis)
         return [LazyTensor(self.key, self.dtype, self.shape[1:], chunks) for chunks in chunks_by_index]
 
+    def with_axes(self, *axes: int | None) -> "LazyTensor":
+        """The same elements with the axes in another order. None stands for a new axis of length 1."""
+
+        def reordered(values: Shape, on_new_axis: int) -> Shape:
+            return tuple(on_new_axis if axis is None else values[axis] for axis in axes)
+
+        chunks = [
+            Chunk.of_whole_block(
+                offsets=reordered(chunk.offsets, 0),
+                sizes=reordered(chunk.sizes, 1),
+                find_block=partial(_reordered_block, chunk, ITEM_SIZES[self.dtype], axes),
+            )
+            for chunk in self.chunks
+        ]
+        return LazyTensor(self.key, self.dtype, reordered(self.shape, 1), chunks)
+
+    def transposed(self) -> "LazyTensor":
+        return self.with_axes(1, 0)
+
     def read(self) -> "np.ndarray":
         """Read the elements' bits, as unsigned integers: NumPy has no bfloat16, and copying needs none."""
         import numpy as np
@@ -98,22 +119,42 @@ class LazyTensor:
         return result
 
 
+def _block_from_chunks_start(chunk: Chunk, item_bytes: int) -> Block:
+    """The part of a chunk's block that starts at the chunk's first element, with a stride for each of its axes."""
+    data, strides = chunk.find_block()
+    first_element = sum(offset * stride for offset, stride in zip(chunk.offsets_in_block, strides, strict=True))
+    first_byte = first_element * item_bytes
+    leading_axes = len(strides) - len(chunk.sizes)
+    return Block(data.part(first_byte, data.size - first_byte), strides[leading_axes:])
+
+
+def _reordered_block(chunk: Chunk, item_bytes: int, axes: Sequence[int | None]) -> Block:
+    data, strides = _block_from_chunks_start(chunk, item_bytes)
+    return Block(data, tuple(0 if axis is None else strides[axis] for axis in axes))
+
+
 def _read_chunk(chunk: Chunk, into: "np.ndarray") -> None:
     import numpy as np
 
-    block = chunk.find_block()
-    first_element = sum(offset * stride for offset, stride in zip(chunk.offsets_in_block, block.strides, strict=True))
-    first_byte = first_element * into.itemsize
-    leading_axes = len(block.strides) - len(chunk.sizes)
-    strides = block.strides[leading_axes:]
+    data, strides = _block_from_chunks_start(chunk, into.itemsize)
     if into.flags.c_contiguous and strides == dense_strides(chunk.sizes):
-        block.data.read_into(first_byte, into.data.cast("B"))
+        data.read_into(0, into.data.cast("B"))
         return
-    # The elements lie differently in the file and in memory, so they go through a buffer.
-    buffer = np.empty(span(chunk.sizes, strides), into.dtype)
-    block.data.read_into(first_byte, buffer.data.cast("B"))
+    # The elements lie differently in the file and in memory, so they go through a buffer, a band of the file at a time.
     byte_strides = [stride * into.itemsize for stride in strides]
-    into[...] = np.ndarray(chunk.sizes, into.dtype, buffer, strides=byte_strides)
+    outer_axis = max(range(into.ndim), key=lambda axis: strides[axis] if into.shape[axis] > 1 else -1)
+    band_length = max(1, _BAND_BYTES // max(1, byte_strides[outer_axis]))
+    for start in range(0, into.shape[outer_axis], band_length):
+        band = into[(slice(None),) * outer_axis + (slice(start, start + band_length),)]
+        buffer = np.empty(span(band.shape, strides), into.dtype)
+        data.read_into(start * byte_strides[outer_axis], buffer.data.cast("B"))
+        band[...] = np.ndarray(band.shape, into.dtype, buffer, strides=byte_strides)
+
+
+def stack(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
+    """Join tensors of one shape along a new axis."""
+    old_axes = range(len(parts[0].shape))
+    return concatenate([part.with_axes(*old_axes[:axis], None, *old_axes[axis:]) for part in parts], axis)
 
 
 def concatenate(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:

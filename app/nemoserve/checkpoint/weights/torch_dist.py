@@ -66,6 +66,17 @@ def read_torch_dist(folder: Tree) -> Inventory:
     return inventory
 
 
+def saved_object(folder: Tree, key: str) -> Blob | None:
+    """Find the `torch.save` file of an entry that is not a tensor."""
+    metadata_file = folder[_METADATA_FILE]
+    with reporting_damage(metadata_file.name):
+        metadata = load_pickle(metadata_file.read(), metadata_file.name).state
+        for index, storage_info in metadata["storage_data"].items():
+            if index.state["fqn"] == key:
+                return _saved_chunk(folder, storage_info.state, key)
+    return None
+
+
 def _tensor(folder: Tree, storage_index: _StorageIndex, key: str, entry: Record) -> LazyTensor:
     """The tensor that a `TensorStorageMetadata` describes."""
     dtype = _dtype_of(entry.state["properties"])

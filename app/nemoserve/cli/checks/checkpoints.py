@@ -10,8 +10,8 @@ from nemoserve.adapters.sources import AdapterSource, conflict_message, list_sou
 from nemoserve.checkpoint.source import CheckpointSource, locate, location_without_download
 from nemoserve.cli.checks.findings import Findings, Target
 from nemoserve.cli.checks.paths import check_hub_id, check_location, local_path_hint
-from nemoserve.config import ModelArgs
-from nemoserve.conversion.model_plan import plan_model
+from nemoserve.config import ModelArgs, cache_root
+from nemoserve.conversion.cache import Cache
 from nemoserve.conversion.options import ConversionOptions, require_options_suit_hugging_face, resolve_options
 from nemoserve.engine.model_folder import conversion_options
 from nemoserve.engine.options import lora_options
@@ -54,7 +54,7 @@ def check_checkpoint(args: ModelArgs, target: Target, findings: Findings) -> Che
     try:
         if source.hugging_face:
             return _read_hugging_face_model(source, args)
-        return _read_nemo_checkpoint(source, args)
+        return _read_nemo_checkpoint(source, args, findings)
     except NemoserveError as error:
         _report_refused("checkpoint", error, findings)
         return CheckpointFacts()
@@ -62,7 +62,12 @@ def check_checkpoint(args: ModelArgs, target: Target, findings: Findings) -> Che
 
 def _check_conversion_inputs(args: ModelArgs, target: Target, findings: Findings) -> bool:
     """Check the paths and options that conversion starts from, and return whether the checkpoint can be read next."""
-    locations = {"checkpoint": args.checkpoint, "tokenizer": args.tokenizer, "training_config": args.training_config}
+    locations = {
+        "checkpoint": args.checkpoint,
+        "tokenizer": args.tokenizer,
+        "training_config": args.training_config,
+        "image_processor": args.image_processor,
+    }
     # A list, so that every missing path is reported and not only the first.
     readable = [check_location(key, location, target, findings) for key, location in locations.items() if location]
     try:
@@ -74,16 +79,12 @@ def _check_conversion_inputs(args: ModelArgs, target: Target, findings: Findings
         return False
 
     # One option at a time, so that an error names the key at fault.
-    try:
-        resolve_options(training_config=args.training_config)
-    except NemoserveError as error:
-        _report_unreadable("training_config", args.training_config or "", error, target, findings)
-        return False
-    try:
-        resolve_options(tokenizer=args.tokenizer)
-    except NemoserveError as error:
-        _report_unreadable("tokenizer", args.tokenizer or "", error, target, findings)
-        return False
+    for key in ("training_config", "tokenizer", "image_processor"):
+        try:
+            resolve_options(**{key: locations[key]})  # type: ignore[arg-type]
+        except NemoserveError as error:
+            _report_unreadable(key, locations[key] or "", error, target, findings)
+            return False
     return True
 
 
@@ -101,11 +102,13 @@ def _read_hugging_face_model(source: CheckpointSource, args: ModelArgs) -> Check
     return CheckpointFacts(shape, adapter_base=adapter_base, only_generates=only_generates)
 
 
-def _read_nemo_checkpoint(source: CheckpointSource, args: ModelArgs) -> CheckpointFacts:
+def _read_nemo_checkpoint(source: CheckpointSource, args: ModelArgs, findings: Findings) -> CheckpointFacts:
     content = source.content
     if isinstance(content, Blob) and content.size > _MAX_GZIP_BYTES and is_gzipped(content):
         return CheckpointFacts(why_no_shape=f"it is a large gzipped archive; {_CHECKED_LATER}")
-    plan = plan_model(source, conversion_options(args), for_listing=True)
+    plan = Cache(cache_root(args.cache_dir)).plan_without_weights(source, conversion_options(args))
+    for note in plan.notes:
+        findings.warn(f"args.checkpoint: {note}")
     shape = ModelShape.from_config(plan.config, plan.weight_bytes)
     return CheckpointFacts(shape, adapter_base=AdapterBase.from_plan(plan), only_generates=plan.task == "generate")
 

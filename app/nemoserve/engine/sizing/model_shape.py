@@ -169,7 +169,8 @@ def _context_length(config: JsonObject) -> int:
     length = first_size(config, "max_position_embeddings", "n_positions")
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope_type = scaling.get("rope_type", scaling.get("type"))
-    if rope_type in ("linear", "dynamic"):  # With these, the config gives the length before scaling.
+    # With these, the config gives the length before scaling, except in Gemma 3.
+    if rope_type in ("linear", "dynamic") and "gemma3" not in str(config.get("model_type")):
         return int(length * scaling.get("factor", 1))
     return length
 

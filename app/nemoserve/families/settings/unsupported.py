@@ -1,41 +1,12 @@
-"""The kinds of model and the settings that no family can express, and the refusals that name them."""
+"""The refusals of a kind of model, or of a value of a setting, that no family can express."""
 
 import re
 import reprlib
-from collections.abc import Mapping
 
 from nemoserve.checkpoint.retrieval import is_retrieval_class
 from nemoserve.checkpoint.training_config import TrainingConfig
 from nemoserve.errors import UnsupportedError
 
-# For each setting, the values besides null at which it changes nothing.
-HarmlessValues = Mapping[str, tuple[object, ...]]
-
-INEXPRESSIBLE_SETTINGS: HarmlessValues = {
-    "activation_func_clamp_value": (),
-    "apply_residual_connection_post_layernorm": (False,),
-    "attention_output_gate": (False,),
-    "attn_logit_softcapping": (0,),
-    "experimental_attention_variant": (),
-    "final_logit_softcapping": (0,),
-    "glu_linear_offset": (0,),
-    "headscale": (False,),
-    "heterogeneous_block_specs": (False,),
-    "is_hybrid_model": (False,),
-    "mrope_section": (),
-    "mtp_num_layers": (0,),
-    "multi_latent_attention": (False,),
-    "no_rope_freq": (),
-    "qk_l2_norm": (False,),
-    "query_pre_attn_scalar": (),
-    "rotary_interleaved": (False,),
-    "rotary_scaling_factor": (1,),
-    "softmax_scale": (),
-    "softmax_type": ("vanilla",),
-    "transformer_block_type": ("pre_ln",),
-    "use_mup": (False,),
-    "window_attn_skip_freq": (),
-}
 _SPEECH_CLASS = re.compile(r"\.(asr|tts|audio|speechlm\d?)\.")
 _EMBEDDER_OR_RERANKER_CLASS = re.compile(r"Embedding|Re[Rr]anker")
 
@@ -54,14 +25,6 @@ def refuse_other_models(config: TrainingConfig) -> None:
             "LlamaEmbeddingModel and ReRankerModel are. Serve it with NeMo."
         )
     config.stack.refuse_other_models(config)
-
-
-def require_harmless(config: TrainingConfig, settings: HarmlessValues) -> None:
-    """Refuse the first of these settings that has a value at which it changes the model."""
-    for name, harmless_values in settings.items():
-        value = config.peek(name).value
-        if value is not None and value not in harmless_values:
-            raise inexpressible(name, value)
 
 
 def inexpressible(key: str, value: object) -> UnsupportedError:
