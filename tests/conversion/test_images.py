@@ -46,6 +46,12 @@ def test_a_processor_with_other_patches_is_refused(processor):
     assert_refused(QWEN_VL.path, "patch_size=14", flags=["--image-processor", processor])
 
 
+def test_a_processor_that_leaves_its_normalisation_to_defaults_is_refused(processor):
+    path = processor / "preprocessor_config.json"
+    path.write_text(json.dumps({key: value for key, value in read_json(path).items() if key != "image_std"}))
+    assert_refused(QWEN_VL.path, "image_std", flags=["--image-processor", processor])
+
+
 def test_a_folder_without_a_processor_is_refused(tmp_path):
     assert_refused(QWEN_VL.path, "has no preprocessor_config.json", flags=["--image-processor", tmp_path])
 

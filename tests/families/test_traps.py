@@ -82,6 +82,14 @@ def test_the_manifest_says_how_gemma_was_made_exact(tmp_path):
     assert manifest["divisors"]["model.layers.0.mlp.down_proj"] == pytest.approx(math.sqrt(10))
 
 
+def test_gemma_3s_token_for_images_is_left_out_where_the_model_has_no_row_for_it(tmp_path):
+    source = GEMMA_3.unpacked(tmp_path / "source")
+    (source / "iter_0000000/tokenizer/added_tokens.json").write_text(json.dumps({"<image_soft_token>": 512}))
+    out = convert(source, tmp_path / "out")
+    assert "<image_soft_token>" not in (out / "tokenizer.json").read_text()
+    assert GEMMA_3.logit_error(out) < 1e-3
+
+
 def test_gemma_3s_window_is_one_wider_before_bridge_0_4(tmp_path):
     source = GEMMA_3.unpacked(tmp_path / "source")
     with editing_config(source) as document:

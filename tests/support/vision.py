@@ -14,6 +14,8 @@ def write_image_processor(folder):
         "patch_size": 4,
         "temporal_patch_size": 2,
         "merge_size": 2,
+        "image_mean": [0.48, 0.46, 0.41],
+        "image_std": [0.27, 0.26, 0.28],
         "min_pixels": 64,
         "max_pixels": 4096,
     }

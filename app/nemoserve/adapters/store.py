@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from nemoserve.adapters.base import AdapterBase
+from nemoserve.adapters.base import AdapterBase, is_transposed
 from nemoserve.adapters.peft import read_peft
 from nemoserve.adapters.planning import plan_adapter
 from nemoserve.adapters.values import require_finite
@@ -74,7 +74,7 @@ class AdapterStore:
         folder = self.versions / version
         files = LocalStore().tree(str(folder), 1)
         try:
-            require_finite(read_peft(files), self.dtype)
+            require_finite(read_peft(files, base_is_transposed=is_transposed(self._base.config)), self.dtype)
         except (CheckpointError, UnsupportedError, KeyError):  # A version that is damaged is of no use either.
             return False
         return not may_be_garbled(folder)

@@ -63,6 +63,9 @@ def choose_image_files(
                 f"The image processor has {processor_key}={settings.get(processor_key)}, but the model calls for "
                 f"{hf_config['vision_config'][model_key]}. Name the processor that it was trained with."
             )
+    if missing := [key for key in ("image_mean", "image_std") if key not in settings]:
+        # transformers would take its defaults for them, and vLLM would leave the pixels as they are.
+        raise ConfigError(f"The image processor does not state {' or '.join(missing)}. Name the original one.")
     if hf_config["image_token_id"] >= tokenizer.size:
         raise ConfigError(
             f"The tokenizer has no token {hf_config['image_token_id']}, which stands for an image. "

@@ -141,7 +141,11 @@ def plan_model(
         raise adapter_error(checkpoint.name)
 
     tokenizer = find_tokenizer(checkpoint, config, options.tokenizer)
-    _check_vocabulary(tokenizer, embedding_rows(inventory), config)
+    rows = embedding_rows(inventory)
+    for token in family.optional_tokens:
+        if tokenizer.ids.get(token, 0) >= rows:
+            tokenizer.remove_token(token)
+    _check_vocabulary(tokenizer, rows, config)
     prompt = choose_prompt_format(config, tokenizer, family, model.retrieval)
     config.choose(TRAINED_IN_FP8, bool(config.peek("fp8").value), "recorded")
     image_files = choose_image_files(family.hf_config(model), tokenizer, options.image_processor, config)

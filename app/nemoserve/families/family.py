@@ -54,6 +54,8 @@ class Family:
     adds_bos: bool = False
     # Whether a tokenizer that adds BOS, or does not, shows how the family's models were trained.
     follows_tokenizer_on_bos: bool = True
+    # Tokens that the family's tokenizer has, although some of its models have no row for them.
+    optional_tokens: tuple[str, ...] = ()
     # The regular expression by which transformers splits this family's texts, whatever `tokenizer.json` says.
     imposed_split_pattern: str | None = None
 

@@ -95,4 +95,5 @@ FAMILY = Family(
     own_config=_config,
     omitted_config_keys=("hidden_act",),
     adds_bos=True,
+    optional_tokens=("<image_soft_token>",),  # The 1B shares its tokenizer with the models that take images.
 )

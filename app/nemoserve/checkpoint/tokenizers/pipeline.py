@@ -39,6 +39,11 @@ class Tokenizer:
         flags = {name: properties.get(name, default) for name, default in _ADDED_TOKEN_DEFAULTS.items()}
         self.added.setdefault(content, {"id": self.ids[content], "content": content, **flags})
 
+    def remove_token(self, content: str) -> None:
+        """Take away an added token. One that is part of the vocabulary itself stays."""
+        if self.added.pop(content, None):
+            del self.ids[content]
+
     def set_role(self, role: str, content: str) -> None:
         """Make `content` the token for a role such as "eos_token", and add it if it is new."""
         self.add_token(content)

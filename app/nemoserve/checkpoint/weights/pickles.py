@@ -6,6 +6,8 @@ Nothing that a pickle names is imported or called. Each call that it asks for be
 import io
 import pickle
 import pickletools
+import re
+from collections import defaultdict
 from typing import Any
 
 from nemoserve.errors import CheckpointError
@@ -27,6 +29,20 @@ _EXPECTED_BUILTINS = frozenset(
 )
 # The unpickler allocates as much memory as the argument of one of these says.
 _ALLOCATING_OPCODES = ("PUT", "LONG_BINPUT", "FRAME")
+
+
+def _pattern_of_plain_opcodes() -> re.Pattern[bytes]:
+    """Match a run of opcodes that claim no size. A model of many experts has millions, too many to visit one by one."""
+    codes_by_length: dict[int, bytes] = defaultdict(bytes)
+    for opcode in pickletools.opcodes:
+        length = opcode.arg.n if opcode.arg else 0  # It is negative for an argument whose length varies.
+        if length >= 0 and opcode.name not in ("STOP", *_ALLOCATING_OPCODES):
+            codes_by_length[length] += re.escape(opcode.code.encode("latin-1"))
+    alternatives = [b"[%b].{%d}" % (codes, length) for length, codes in sorted(codes_by_length.items())]
+    return re.compile(b"(?:%b)++" % b"|".join(alternatives), re.DOTALL)
+
+
+_PLAIN_OPCODES = _pattern_of_plain_opcodes()
 
 
 class Record:
@@ -80,8 +96,18 @@ class _InertUnpickler(pickle.Unpickler):
 def load_pickle(data: bytes, source: str) -> Unpickled:
     """Read an untrusted pickle. `source` is what to call its file in an error."""
     with reporting_damage(source):
-        # The unpickler allocates whatever a length or a memo index claims, so this pass checks them all first.
-        for opcode, argument, _ in pickletools.genops(data):
-            if opcode.name in _ALLOCATING_OPCODES and argument is not None and argument > len(data):
-                raise ValueError(f"it claims a size of {argument:,}")
+        _check_claimed_sizes(data)
         return _InertUnpickler(data, source).load()
+
+
+def _check_claimed_sizes(data: bytes) -> None:
+    """The unpickler allocates whatever a length or a memo index claims, so this pass checks them all first."""
+    stream = io.BytesIO(data)
+    while True:
+        if plain_run := _PLAIN_OPCODES.match(data, stream.tell()):
+            stream.seek(plain_run.end())
+        opcode, argument, _ = next(pickletools.genops(stream))  # It raises if a length reaches past the end.
+        if opcode.name == "STOP":
+            return
+        if opcode.name in _ALLOCATING_OPCODES and argument is not None and argument > len(data):
+            raise ValueError(f"it claims a size of {argument:,}")
