@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 from nemoserve import convert
 from nemoserve.adapters.base import AdapterBase
 from tests.support.megatron_weights import stored_tensors, with_weights
-from tests.support.references import GENERATIVE, Reference, editing_config, load_in_transformers, logits
+from tests.support.references import GENERATIVE, Reference, edit_config, editing_config, load_in_transformers, logits
+from tests.support.refused_conversions import assert_refused
 
 RANK, ALPHA = 4, 6
 ONE_OF_EACH_FAMILY = {reference.family: reference for reference in GENERATIVE}
@@ -88,3 +89,19 @@ def test_a_converted_nemo_adapter_gives_that_too(name, tmp_path):
     adapter, expected = save_adapter_and_sum(reference, tmp_path)
     base = convert(reference.path, tmp_path / "base")
     assert_same_logits(logits(base, IDS, convert(adapter, tmp_path / "lora", base=base)), expected)
+
+
+def test_an_adapter_fits_a_phi3_that_was_trained_on_longer_samples(tmp_path):
+    reference = Reference("nemo2-phi3")
+    adapter, expected = save_adapter_and_sum(reference, tmp_path)
+    merged = convert(reference.path, tmp_path / "merged", merge=edit_config(adapter, seq_length=64))
+    assert_same_logits(logits(merged, IDS), expected)
+
+
+def test_a_setting_that_changed_only_the_adapters_run_is_refused_until_vouched_for(tmp_path):
+    reference = Reference("nemo2-phi3")
+    adapter, _ = save_adapter_and_sum(reference, tmp_path)
+    base = convert(reference.path, tmp_path / "base")
+    assert_refused(edit_config(adapter, qk_l2_norm=True), "qk_l2_norm", flags=["--base", base])
+    lora = convert(adapter, tmp_path / "lora", base=base, harmless_settings=["qk_l2_norm"])
+    assert (lora / "adapter_model.safetensors").is_file()

@@ -119,6 +119,8 @@ def test_bridge_0_6_moved_gemma_2s_window_to_the_even_layers(later_keys, first_t
         (DEEPSEEK_V2, {"moe_router_num_groups": 4, "moe_router_group_topk": 2, "moe_router_topk": 4}, "imported"),
         (GEMMA_2, {"apply_query_key_layer_scaling": True}, "apply_query_key_layer_scaling"),
         (GEMMA_3, {"is_vision_language": True}, "is_vision_language"),
+        (GPT_OSS, {"seq_length": 2**18}, "--set seq_length=131072"),
+        (DEEPSEEK_V3, {"seq_length": 1024}, "--set seq_length=512"),
         # transformers could run each of these, but vLLM would give other answers without a word.
         (GPT_OSS, {"layernorm_epsilon": 1e-6}, "layernorm_epsilon"),
         (GPT_OSS, {"activation_func_clamp_value": 5.0}, "activation_func_clamp_value"),

@@ -1,6 +1,7 @@
 """Read a LoRA adapter that NeMo or Megatron-Bridge trained, and check that it was trained on the given base."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from nemoserve.adapters.base import AdapterBase
 from nemoserve.adapters.lora import Lora, Pair, not_plain_lora, read_alpha
@@ -17,15 +18,20 @@ from nemoserve.families.detection import read_model
 from nemoserve.families.family import Family
 from nemoserve.families.registry import FAMILIES
 from nemoserve.families.settings.architecture import Architecture
+from nemoserve.families.settings.layers import Part
 from nemoserve.families.settings.unsupported import refuse_other_models
 from nemoserve.json_types import JsonObject
 from nemoserve.storage import hub
 
 _SCHEME_NAMES = {"ptuning": "P-tuning (ptuning)", "ia3": "IA3 (ia3)"}
+# Keys of config.json in which the same model may differ, by its training length or by who wrote the file.
+_NOT_COMPARED = ("original_max_position_embeddings", "num_nextn_predict_layers", "time_step_min")
 _WRONG_BASE = "Use the base that it was trained on."
 
 
-def read_nemo_lora(checkpoint: OpenCheckpoint, config: TrainingConfig, base: AdapterBase) -> Lora:
+def read_nemo_lora(
+    checkpoint: OpenCheckpoint, config: TrainingConfig, base: AdapterBase, vouched_for: Sequence[str] = ()
+) -> Lora:
     """Restate an adapter in Hugging Face's terms. Its training config repeats that of the model it was trained on."""
     refuse_other_models(config)
     _require_plain_lora(checkpoint.name, config)
@@ -33,7 +39,7 @@ def read_nemo_lora(checkpoint: OpenCheckpoint, config: TrainingConfig, base: Ada
     alpha = config.get(read_alpha, "lora_alpha", default=float(rank))
     family = _family_of(base)
     # The base's settings were accounted for, and the adapter's are compared with those. Unknown ones get a note.
-    model = read_model(config, family.name, base.harmless_settings, tolerate_unknown=True)
+    model = read_model(config, family.name, (*base.harmless_settings, *vouched_for), tolerate_unknown=True)
     _check_architecture(model, family, base)
 
     tp_size = config.get(count, "tensor_model_parallel_size", default=1)
@@ -90,7 +96,10 @@ def _check_architecture(model: Architecture, family: Family, base: AdapterBase) 
     """Compare the model that the adapter records with the base, which is of the given family."""
     differences = [f"the adapter's has {trait}" for trait in family.cannot_express(model)]
     if not differences:
-        differences = base.differences({"is_causal": True} | family.hf_config(model))
+        config = {key: value for key, value in family.hf_config(model).items() if key not in _NOT_COMPARED}
+        if not model.has(Part.MLP):  # A published config then has any size there.
+            config.pop("intermediate_size", None)
+        differences = base.differences({"is_causal": True} | config)
     if differences:
         raise UnsupportedError(
             f"The adapter was trained on another architecture: {'; '.join(differences)}. {_WRONG_BASE}"

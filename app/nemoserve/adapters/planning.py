@@ -72,7 +72,7 @@ def plan_adapter(
     else:
         overrides = {**base.overrides, **options.overrides}
         training_config = read_training_config(checkpoint, replace(options, overrides=overrides))
-        lora = read_nemo_lora(checkpoint, training_config, base)
+        lora = read_nemo_lora(checkpoint, training_config, base, options.harmless_settings)
     _require_servable(lora, base, max_rank)
     return AdapterPlan(
         weights=MappedWeights(_target_tensors(lora, options.dtype), lora.dropped, claims=lora.sources),

@@ -1,6 +1,7 @@
 """Account for every key of a model's training config, so that no setting that changes the model is lost unnoticed."""
 
 import reprlib
+import shlex
 from collections.abc import Collection, Mapping
 from enum import StrEnum
 from typing import NamedTuple
@@ -139,7 +140,7 @@ def _refusal(inexpressible: Mapping[str, str], unknown: Mapping[str, str]) -> st
             f"The training config has settings that nemoserve does not know, and that may have changed the model: "
             f"{_listed(unknown)}."
         )
-    flags = " ".join(f"--harmless {key}" for key in [*inexpressible, *unknown])
+    flags = " ".join(f"--harmless {shlex.quote(key)}" for key in [*inexpressible, *unknown])
     sentences.append(
         f"If you know that the forward pass is the same without them, say so with `{flags}`, or list the keys under "
         "`harmless_settings`. If the record is wrong, correct it with `--set KEY=VALUE` or `overrides`."

@@ -50,6 +50,7 @@ class TrainingConfig:
         self.keys_looked_up: set[str] = set()
         self.passed_over: dict[str, str] = {}  # For each key that cannot matter to this model, the reason.
         self._recorded = {**model.outer_sections, **model.settings}
+        self._class_keys = model.class_keys
         self._implied: JsonObject = {}
         self._restated: JsonObject = {}
 
@@ -60,7 +61,7 @@ class TrainingConfig:
 
     def keys_for(self, *names: str) -> list[str]:
         """List the keys under which this config may hold the named settings, the preferred one first."""
-        return [key for name in names for key in self.stack.keys_for(name)]
+        return [key for name in names for key in self._class_keys.get(name) or self.stack.keys_for(name)]
 
     def records(self, key: str) -> bool:
         """Say whether the model's section has this key at all, if only with the value null."""

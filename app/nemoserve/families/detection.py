@@ -12,6 +12,7 @@ from nemoserve.families.family import Family
 from nemoserve.families.registry import FAMILIES, OWN_SETTINGS, named_family
 from nemoserve.families.settings.architecture import Architecture, read_architecture
 from nemoserve.families.settings.unsupported import refuse_other_models
+from nemoserve.json_types import JsonObject
 
 _PLAINEST_FAMILY = "llama"
 
@@ -49,10 +50,24 @@ def choose_family(model: Architecture, config: TrainingConfig, model_type: str |
             )
     else:
         family = _detect_family(model, read_model_code(config))
+    _require_context_within_yarn(family.hf_config(model))
     config.choose("family", family.name, "given" if model_type else "detected")
     for note in family.notes(model):
         config.note(note)
     return family
+
+
+def _require_context_within_yarn(hf_config: JsonObject) -> None:
+    """vLLM tabulates YaRN's rotations only as far as it stretches, and would read past the end of that table."""
+    scaling = hf_config.get("rope_scaling") or {}
+    if scaling.get("rope_type") != "yarn":
+        return
+    reach = int(scaling["factor"] * scaling["original_max_position_embeddings"])
+    if hf_config["max_position_embeddings"] > reach:
+        raise UnsupportedError(
+            f"The context of {hf_config['max_position_embeddings']} tokens is longer than the {reach} to which YaRN "
+            f"stretches, and vLLM goes no further. Shorten it with `--set seq_length={reach}` or `overrides`."
+        )
 
 
 def _detect_family(model: Architecture, code: list[Code]) -> Family:

@@ -5,14 +5,14 @@ from functools import partial
 from nemoserve.checkpoint.model_code import nvidia_classes
 from nemoserve.checkpoint.weights.tensors import LazyTensor
 from nemoserve.families.family import Family
-from nemoserve.families.kin import delta_net
+from nemoserve.families.kin import delta_net, qwen_experts
 from nemoserve.families.kin.delta_net import DeltaNet
 from nemoserve.families.rules import Rule, in_layers_with, single_tensor
 from nemoserve.families.settings.architecture import Architecture
 from nemoserve.families.settings.layers import Part
 from nemoserve.families.shared_rules import HF_MLP, MEGATRON_MLP, experts, mlp, shared_expert
 from nemoserve.families.splits import interleave, split_rows
-from nemoserve.families.traits import ALWAYS, EITHER, SOFTMAX_ROUTING, dense_layers
+from nemoserve.families.traits import ALWAYS
 from nemoserve.json_types import JsonObject
 
 
@@ -39,13 +39,8 @@ def _group_by_key_head(tensor: LazyTensor, net: DeltaNet) -> list[LazyTensor]:
 def _config(model: Architecture) -> JsonObject:
     return {
         **delta_net.config(model),
-        "num_experts": model.routed.total,
-        "num_experts_per_tok": model.routed.per_token,
-        "moe_intermediate_size": model.routed.size,
+        **qwen_experts.config(model),
         "shared_expert_intermediate_size": model.routed.shared_size,
-        "norm_topk_prob": model.routed.normalised,
-        "decoder_sparse_step": 1,
-        "mlp_only_layers": dense_layers(model),
     }
 
 
@@ -54,9 +49,7 @@ FAMILY = Family(
     hf_class="Qwen3NextForCausalLM",
     allowed_traits={
         **delta_net.TRAITS,
-        **SOFTMAX_ROUTING,
-        "moe_router_pre_softmax": EITHER,
-        "moe_layer_freq": (False, "dense layers first", "dense layers among the others"),
+        **qwen_experts.TRAITS,
         "moe_shared_expert_intermediate_size": ("a multiple of an expert's", "no multiple of an expert's"),
         "moe_shared_expert_gate": ALWAYS,
     },

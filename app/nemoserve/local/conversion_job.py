@@ -75,7 +75,7 @@ def _plan_adapter_of(
 
     # A Hugging Face base takes no corrections, but its adapter may.
     assert not isinstance(base_source.content, Blob)
-    require_options_suit_hugging_face(base_source, replace(base_options, overrides={}))
+    require_options_suit_hugging_face(base_source, replace(base_options, overrides={}, harmless_settings=()))
     base = AdapterBase.from_files(base_source.name, base_source.content)
     plan = plan_adapter(adapter_source, base, options, scratch)
     if plan.training_config:

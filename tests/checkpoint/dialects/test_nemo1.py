@@ -24,6 +24,11 @@ def test_a_setting_that_changed_only_the_older_model_is_refused_there(changes, t
     assert_refused(edit_config(BEFORE_CORE.unpacked(tmp_path / "source"), **changes), *changes)
 
 
+def test_the_older_model_whose_fusion_left_its_activation_out_is_refused(tmp_path):
+    source = edit_config(BEFORE_CORE.unpacked(tmp_path / "source"), bias=True, bias_activation_fusion=True)
+    assert_refused(source, "bias_activation_fusion")
+
+
 def test_the_older_model_never_had_a_window(tmp_path):
     assert BEFORE_CORE.logit_error(BEFORE_CORE.converted_with(tmp_path, window_size=[4, 0])) < 1e-3
 

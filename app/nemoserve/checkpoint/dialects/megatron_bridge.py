@@ -11,6 +11,7 @@ from nemoserve.checkpoint.dialects.stack import (
     NEMO_1_ONLY,
     ModelSection,
     TrainingStack,
+    keys_of_class,
     sections_of,
 )
 from nemoserve.checkpoint.known_settings import megatron_bridge
@@ -41,7 +42,6 @@ class MegatronBridge(TrainingStack):
             **NEMO_1_ONLY,
             "context_length": ("seq_length", "max_position_embeddings"),
             "learned_positions": ("seq_length",),
-            "rope_scaling_factor": ("scale_factor", "rope_scaling_factor"),  # The first is the name in Bridge 0.2.
             "lora_rank": ("peft.dim",),
             "lora_alpha": ("peft.alpha",),
         }
@@ -53,7 +53,10 @@ class MegatronBridge(TrainingStack):
         section = document.get("model")
         # A `model` section without a class is the recipe that a NeMo 1 run was started with.
         if isinstance(section, dict) and "_target_" in section:
-            return ModelSection(_flattened(section), section["_target_"], sections_of(document, "tokenizer", "peft"))
+            outer_sections = sections_of(document, "tokenizer", "peft")
+            return ModelSection(
+                _flattened(section), section["_target_"], outer_sections, keys_of_class(section["_target_"])
+            )
         return None
 
     def imply_settings(self, config: "TrainingConfig") -> None:

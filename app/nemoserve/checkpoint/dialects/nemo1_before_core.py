@@ -1,9 +1,15 @@
 """NeMo 1's older GPT, from before it built on Megatron Core. Its config has `mcore_gpt` false or absent."""
 
+from typing import TYPE_CHECKING
+
 from nemoserve.checkpoint.dialects.nemo1 import NeMo1
 from nemoserve.checkpoint.dialects.stack import MEGATRON_CORE_SETTINGS
 from nemoserve.checkpoint.known_settings import nemo1
 from nemoserve.checkpoint.known_settings.lists import KnownSettings
+from nemoserve.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from nemoserve.checkpoint.training_config import TrainingConfig
 
 # The older model has only these settings. A key for any other, such as `window_size`, did nothing in training.
 _SETTINGS = frozenset(
@@ -40,3 +46,13 @@ class NeMo1BeforeCore(NeMo1):
         if "." in setting or setting in _SETTINGS:
             return self.keys.get(setting, (setting,))
         return ()
+
+    def refuse_other_models(self, config: "TrainingConfig") -> None:
+        super().refuse_other_models(config)
+        has_gelu = config.peek("activation_func").value in (None, "gelu", "geglu", "fast-geglu")
+        has_biases = config.peek("add_bias_linear").value is not False  # Without them NeMo refuses the fusion.
+        if has_biases and not has_gelu and config.peek("bias_activation_fusion").value is not False:
+            raise UnsupportedError(
+                "With bias_activation_fusion, NeMo's older GPT leaves out any activation but GELU, which no family can "
+                "express. If the record is wrong, correct it with `--set bias_activation_fusion=false`."
+            )

@@ -8,6 +8,7 @@ from nemoserve.checkpoint.dialects.stack import (
     NEMO_1_ONLY,
     ModelSection,
     TrainingStack,
+    keys_of_class,
     sections_of,
 )
 from nemoserve.checkpoint.known_settings import nemo2
@@ -28,7 +29,7 @@ class NeMo2(TrainingStack):
             **NEMO_1_ONLY,
             "context_length": ("seq_length", "max_position_embeddings"),
             "learned_positions": ("seq_length",),
-            "rope_scaling_factor": ("scale_factor", "rope_scaling_factor"),
+            "rope_scaling": (),
             "mamba_num_groups": ("mamba_ssm_ngroups", "mamba_num_groups"),  # The first is the name up to NeMo 2.2.
             "lora_rank": ("model_transform.dim",),
             "lora_alpha": ("model_transform.alpha",),
@@ -40,9 +41,8 @@ class NeMo2(TrainingStack):
     def find_model(self, document: JsonObject) -> ModelSection | None:
         section = document.get("config")
         if isinstance(section, dict) and "_target_" in section:
-            return ModelSection(
-                section, document.get("_target_"), sections_of(document, "tokenizer", "model_transform")
-            )
+            outer_sections = sections_of(document, "tokenizer", "model_transform")
+            return ModelSection(section, document.get("_target_"), outer_sections, keys_of_class(section["_target_"]))
         return None
 
     def imply_settings(self, config: "TrainingConfig") -> None:

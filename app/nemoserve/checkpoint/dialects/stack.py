@@ -1,5 +1,6 @@
 """What the module of a training stack has to say about the configs that the stack writes."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -17,8 +18,22 @@ _READ_FOR_THE_TOKENIZER = {"the tokenizer and the prompt format, which are conve
 MEGATRON_CORE_SETTINGS = KnownSettings().extended(
     megatron_core.HARMLESS | _READ_FOR_THE_TOKENIZER, megatron_core.NEUTRAL
 )
-# Only NeMo 1 has keys for these. In a config of another stack, only an override can set them.
-NEMO_1_ONLY: Mapping[str, tuple[str, ...]] = MappingProxyType({"apply_embedding_scaling": (), "openai_gelu": ()})
+# NeMo 1 has keys for these. The other stacks have none, or only in some classes, but an override can always set them.
+NEMO_1_ONLY: Mapping[str, tuple[str, ...]] = MappingProxyType(
+    dict.fromkeys(
+        (
+            *("apply_embedding_scaling", "openai_gelu"),
+            *("scale_factor", "low_freq_factor", "high_freq_factor", "old_context_len"),
+        ),
+        (),
+    )
+)
+_LLAMA_3_1_KEYS = MappingProxyType(
+    {
+        "rope_scaling_factor": ("scale_factor", "rope_scaling_factor"),
+        **{key: (key,) for key in ("scale_factor", "low_freq_factor", "high_freq_factor", "old_context_len")},
+    }
+)
 
 
 class ModelSection(NamedTuple):
@@ -28,6 +43,8 @@ class ModelSection(NamedTuple):
     model_class: object  # The dotted name of the class that was trained, if the config is sound.
     # Sections that stand beside the model's own, such as the tokenizer's. They are read as if they were inside it.
     outer_sections: Mapping[str, object] = MappingProxyType({})
+    # The keys that this model's class has for a setting, where they are not the stack's.
+    class_keys: Mapping[str, tuple[str, ...]] = MappingProxyType({})
 
 
 class TrainingStack(ABC):
@@ -92,3 +109,10 @@ class TrainingStack(ABC):
 
 def sections_of(document: JsonObject, *names: str) -> JsonObject:
     return {name: document.get(name) for name in names}
+
+
+def keys_of_class(config_class: object) -> Mapping[str, tuple[str, ...]]:
+    """Of NVIDIA's classes, only those of Llama 3.1 and 3.2 have keys of their own for RoPE scaling."""
+    name = config_class if isinstance(config_class, str) else ""
+    is_nvidias = name.startswith(("nemo.", "megatron."))
+    return {} if is_nvidias and not re.search(r"\.Llama3[12]\w*$", name) else _LLAMA_3_1_KEYS

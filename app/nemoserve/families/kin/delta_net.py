@@ -25,6 +25,7 @@ TRAITS: AllowedTraits = {
     "attention_output_gate": ALWAYS,
     "qk_layernorm": ALWAYS,
     "rotary_percent below 1": EITHER,
+    "rope scaling": (False, "linear", "yarn"),  # Megatron's hybrid model passes over Llama 3.1's.
 }
 _SETTINGS = (
     "linear_num_key_heads",
