@@ -43,7 +43,7 @@ class Cut(NamedTuple):
 
 def tensor_parallel_cut(key: str, tp: int, gated: bool = True) -> Cut:
     """How tensor parallelism cuts this tensor. A replicated one is a single piece."""
-    rows = -1 if key.endswith("bias") else -2
+    rows = -1 if key.endswith(("bias", "magnitude")) else -2
     if "layer_norm" in key:
         return Cut(-1, pieces=1)
     if "linear_fc1" in key:

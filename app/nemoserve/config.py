@@ -137,6 +137,7 @@ class ModelArgs(Section):
     overrides: JsonObject = {}  # Corrections to the settings that training recorded.
     harmless_settings: list[Text] = []  # Keys of the training config that the user knows not to change the model.
     image_processor: Text | None = None
+    merge: Text | None = None  # An adapter to fold into the weights.
     weight_storage: Annotated[WeightStorage, _IGNORE_CASE] = "auto"
 
     # The hardware of one replica.

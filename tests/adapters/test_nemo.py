@@ -26,15 +26,17 @@ from tests.support.references import (
 
 REFERENCES = [Reference(path.parent.name) for path in sorted(CHECKPOINTS.glob("*/expected.json"))]
 ADAPTERS = [reference for reference in REFERENCES if "base" in reference.expected]
+MERGED_ONLY = {"bridge-dora": "DoRA", "bridge-lora-moe-ep2": "LoRA on experts"}
+SERVED_LIVE = [adapter for adapter in ADAPTERS if adapter.name not in MERGED_ONLY]
 NEMO2_LORA = Reference("nemo2-lora-tp2")  # For TRAINED.
 INPUT_IDS = torch.arange(3, 403, 10)[None]
 
 
 def test_no_reference_is_passed_over():
-    assert len(ADAPTERS) == 7
+    assert len(ADAPTERS) == 10
 
 
-@pytest.mark.parametrize("adapter", ADAPTERS, ids=lambda adapter: adapter.name)
+@pytest.mark.parametrize("adapter", SERVED_LIVE, ids=lambda adapter: adapter.name)
 def test_a_reference_gives_its_logits_in_peft(adapter, tmp_path, capsys):
     tokenizer = adapter.base.tokenizer
     base = convert(adapter.base.path, tmp_path / "base", tokenizer=tokenizer)
@@ -207,7 +209,14 @@ def test_an_adapter_that_names_another_tokenizer_is_refused(refusal, tmp_path):
     assert "other-org/other" in refusal(source, base)
 
 
-def test_dora_is_refused(refusal, tmp_path):
+@pytest.mark.parametrize("name", MERGED_ONLY)
+def test_an_adapter_that_can_only_be_merged_is_refused_with_that_remedy(name, refusal):
+    message = refusal(Reference(name).path, Reference(name).base.path)
+    assert MERGED_ONLY[name] in message
+    assert "`merge`" in message
+
+
+def test_a_dora_without_its_row_lengths_is_refused(refusal, tmp_path):
     source = NEMO2_LORA.unpacked(tmp_path / "source")
     config_file = source / "context/model.yaml"
     config = yaml.safe_load(config_file.read_text())

@@ -15,11 +15,12 @@ pytestmark = pytest.mark.slow
 # The scripts take the checkpoint, `model_dir`, options as JSON and prompts as JSON. This one has no
 # `if __name__ == "__main__"` guard, and never closes the exporter.
 SCRIPT = """
-import json, sys
+import json, logging, sys
 from nemoserve import vLLMExporter
 print("the script runs")
 exporter = vLLMExporter()
 exporter.export(sys.argv[1], sys.argv[2], "llama", dtype="float32", **json.loads(sys.argv[3]))
+assert logging.getLogger().level == logging.WARNING, "The engine has silenced the script's own warnings."
 print("answers", json.dumps(exporter.forward(json.loads(sys.argv[4]), max_output_len=16)))
 """
 PYTRITON_SCRIPT = """

@@ -20,6 +20,14 @@ class Pair(NamedTuple):
     b: LazyTensor  # Of shape (outputs, rank).
 
 
+class WeightUpdate(NamedTuple):
+    """What an adapter does to one of Megatron's own modules, where no engine can apply it and it has to be merged."""
+
+    pair: Pair
+    scale: float
+    magnitudes: LazyTensor | None  # With DoRA, the length to which each row of the sum is then scaled.
+
+
 @dataclass(frozen=True)
 class Lora:
     """An adapter whose settings have been read, and whose matrices have been found but not read yet."""
@@ -35,10 +43,22 @@ class Lora:
     source_pairs: list[Pair]  # The matrices as the source has them, before any splitting or joining.
     # The modules whose weights were divided when the base was converted, if the adapter was trained before that.
     divisors: dict[str, float] = field(default_factory=dict)
+    merge_only: dict[str, WeightUpdate] = field(default_factory=dict)  # By Megatron's name for the module.
+
+    def require_no_merging(self) -> None:
+        """Refuse an adapter that cannot be served beside its base."""
+        if not self.merge_only:
+            return
+        update = next(iter(self.merge_only.values()))
+        feature = "DoRA" if update.magnitudes else f"LoRA on experts or their router ({update.pair.a.key})"
+        raise UnsupportedError(
+            f"The adapter uses {feature}, which cannot be served beside its base. Merge it instead: give it as the "
+            "`merge` of a model of its own, or run `nemoserve convert BASE OUT --merge ADAPTER`."
+        )
 
     def check_against(self, base: AdapterBase) -> None:
         """Refuse the adapter unless each of its pairs is for a layer that the base has, and fits that layer's shape."""
-        if not self.pairs:
+        if not self.pairs and not self.merge_only:
             raise UnsupportedError("The adapter holds no LoRA weights. Check that it was saved after training.")
         for module, (a, b) in self.pairs.items():
             if module not in base.modules:

@@ -1,22 +1,38 @@
 """Plan a model with an adapter folded into its weights, as `convert --merge` writes it."""
 
 from dataclasses import replace
+from pathlib import Path
 
+from nemoserve.adapters.base import AdapterBase
 from nemoserve.adapters.lora import Lora
+from nemoserve.adapters.planning import plan_adapter
 from nemoserve.checkpoint.prompts import PromptFormat
-from nemoserve.conversion.mapping import LoraUpdate, TargetTensor
+from nemoserve.checkpoint.source import CheckpointSource
+from nemoserve.conversion.mapping import LoraUpdate, TargetTensor, map_weights
 from nemoserve.conversion.model_plan import ModelPlan
+from nemoserve.conversion.options import ConversionOptions
 
 
-def plan_merge(plan: ModelPlan, lora: Lora) -> ModelPlan:
+def plan_merge(plan: ModelPlan, adapter: CheckpointSource, scratch: Path | None, *, check_values: bool) -> ModelPlan:
     """Add the adapter's update to each tensor that it has one for. The sums are made as the tensors are written."""
+    # These two need NumPy, which `inspect` does without.
+    from nemoserve.adapters.summing import with_updates
+    from nemoserve.adapters.values import require_finite
+
+    lora = plan_adapter(adapter, AdapterBase.from_plan(plan), ConversionOptions(), scratch, for_merging=True).lora
+    if check_values:
+        require_finite(lora, "float32")
+    mapped = plan.weights
+    if lora.merge_only:
+        inventory = with_updates(plan.inventory, lora.merge_only)
+        mapped = map_weights(inventory, plan.model, plan.family, plan.tokenizer.size, plan.options.dtype)
     # Rounding the sum to 16 bits would lose much of a small update, so that is done only when asked for.
     merged_dtype = plan.options.dtype or "float32"
     weights = replace(
-        plan.weights,
-        targets=[_with_update(target, lora, merged_dtype) for target in plan.weights.targets],
-        dropped=plan.weights.dropped | {f"adapter: {key}": reason for key, reason in lora.dropped.items()},
-        claims=plan.weights.claims | {f"adapter: {key}": modules for key, modules in lora.sources.items()},
+        mapped,
+        targets=[_with_update(target, lora, merged_dtype) for target in mapped.targets],
+        dropped=mapped.dropped | {f"adapter: {key}": reason for key, reason in lora.dropped.items()},
+        claims=mapped.claims | {f"adapter: {key}": modules for key, modules in lora.sources.items()},
     )
     plan.training_config.choose("merged adapter", {"dialect": lora.dialect, "rank": lora.rank}, "given")
     return replace(plan, weights=weights, prompt=_merged_prompt_format(plan.prompt, lora.prompt))

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from nemoserve.adapters.base import AdapterBase
-from nemoserve.adapters.lora import Lora, Pair, not_plain_lora, read_alpha
-from nemoserve.adapters.nemo_tensors import group_by_module, pad_to_rank, split_module
+from nemoserve.adapters.lora import Lora, Pair, WeightUpdate, not_plain_lora, read_alpha
+from nemoserve.adapters.nemo_modules import group_by_module
+from nemoserve.adapters.nemo_tensors import pad_to_rank, split_module, weight_update
 from nemoserve.checkpoint.prompts import read_prompt_format
 from nemoserve.checkpoint.reader import OpenCheckpoint
 from nemoserve.checkpoint.setting_types import count, flag
@@ -34,7 +35,7 @@ def read_nemo_lora(
 ) -> Lora:
     """Restate an adapter in Hugging Face's terms. Its training config repeats that of the model it was trained on."""
     refuse_other_models(config)
-    _require_plain_lora(checkpoint.name, config)
+    is_dora = _read_scheme(checkpoint.name, config) == "dora"
     rank = config.require(count, "lora_rank")
     alpha = config.get(read_alpha, "lora_alpha", default=float(rank))
     family = _family_of(base)
@@ -49,11 +50,23 @@ def read_nemo_lora(
     _check_tokenizer(checkpoint, config, base)
 
     pairs: dict[str, Pair] = {}
+    merge_only: dict[str, WeightUpdate] = {}
     source_pairs: list[Pair] = []
     sources: dict[str, list[str]] = defaultdict(list)
     for module in group_by_module(inventory.tensors, family, model):
-        pairs |= split_module(module, model, config, rank, tp_size)
-        adapted_targets = [target for target in module.rule.targets if target in pairs]
+        if is_dora != (module.magnitudes is not None):
+            raise UnsupportedError(
+                f"The adapter's config says that it is {'' if is_dora else 'not '}DoRA, but its tensors for "
+                f"{module.rule.source} say otherwise. Check that all its files come from one save."
+            )
+        if is_dora or module.is_among_experts:
+            merge_only[module.rule.source.removesuffix(".weight")] = weight_update(module, model, rank, alpha, tp_size)
+            adapted_targets = list(module.rule.targets)
+        else:
+            pairs |= split_module(module, model, config, rank, tp_size)
+            adapted_targets = [target for target in module.rule.targets if target in pairs]
+        if module.magnitudes:
+            sources[module.magnitudes.key] += adapted_targets
         for pair in module.pairs.values():
             source_pairs.append(pair)
             sources[pair.a.key] += adapted_targets
@@ -72,17 +85,22 @@ def read_nemo_lora(
         dropped=inventory.dropped,
         source_pairs=source_pairs,
         divisors={module: divisor for module, divisor in base.divisors.items() if module in pairs},
+        merge_only=merge_only,
     )
 
 
-def _require_plain_lora(name: str, config: TrainingConfig) -> None:
+def _read_scheme(name: str, config: TrainingConfig) -> str:
+    """Return the kind of adapter in lower case, if it is one that can be served or merged."""
     scheme = config.stack.adapter_scheme(config)
     if scheme.lower() == "none":
         raise UnsupportedError(f"{name} is a whole model, not an adapter. Give it as a checkpoint of its own.")
-    if scheme.lower() not in ("lora", "canonicallora"):
+    if scheme.lower() not in ("lora", "canonicallora", "dora"):
         raise not_plain_lora(_SCHEME_NAMES.get(scheme, scheme))
     if config.get(flag, "lora_weight_tying", default=False):
         raise not_plain_lora("weight_tying")
+    if config.get(flag, "peft.experts_shared_outer_loras", default=None):
+        raise not_plain_lora("experts_shared_outer_loras")
+    return scheme.lower()
 
 
 def _family_of(base: AdapterBase) -> Family:

@@ -4,93 +4,18 @@ Megatron fuses Q, K and V into one module, and gate and up into another. NeMo tr
 module (a fused adapter), or one for each of its parts (unfused adapters). Hugging Face wants one for each part.
 """
 
-import re
-from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
 
-from nemoserve.adapters.lora import Pair
+from nemoserve.adapters.lora import Pair, WeightUpdate
+from nemoserve.adapters.nemo_modules import PART_POSITIONS, AdaptedModule
 from nemoserve.checkpoint.training_config import TrainingConfig
 from nemoserve.checkpoint.weights.tensors import LazyTensor, concatenate, zeros
-from nemoserve.errors import CheckpointError, UnsupportedError
-from nemoserve.families.family import Family
-from nemoserve.families.rules import Rule, layer_by_layer
+from nemoserve.errors import UnsupportedError
+from nemoserve.families.rules import Rule
 from nemoserve.families.settings.architecture import Architecture
+from nemoserve.families.splits import equal_pieces
 
-# Megatron's module for each of NeMo 1's adapters.
-_NEMO1_MODULES = {
-    "kqv": "linear_qkv",  # Despite its name, it is in the usual order.
-    "dense_attention": "linear_proj",
-    "hto4h": "linear_fc1",
-    "4htoh": "linear_fc2",
-}
-_TENSOR_NAME = re.compile(
-    rf"""
-    decoder\.layers\.(?P<layer>\d+)\.(?P<block>self_attention|mlp)\.
-    (?:
-        adapter_layer\.lora_(?:unfused_)?(?P<nemo1_adapter>{"|".join(_NEMO1_MODULES)})_adapter
-        | (?P<module>linear_\w+)\.adapter
-    )
-    (?:\.(?:adapter_)?(?P<part>q|k|v|gate|up)(?:_adapter)?)?  # Only an unfused adapter names a part.
-    \.linear_(?P<side>in|out)\.weight  # These are LoRA's A and B.
-    """,
-    re.VERBOSE,
-)
-# The parts of each kind of fused module, in the order of its rule's targets.
-_PARTS: dict[str | None, tuple[str, ...]] = {"qkv": ("q", "k", "v"), "gate and up": ("gate", "up")}
-_PART_POSITIONS = {part: position for parts in _PARTS.values() for position, part in enumerate(parts)}
-
-
-@dataclass(frozen=True)
-class AdaptedModule:
-    """One of Megatron's modules in one layer, with the adapters that were trained on it."""
-
-    rule: Rule  # With the layer's number filled in.
-    pairs: dict[str | None, Pair]  # By part, such as "q". A fused adapter is under None.
-
-
-class _AdapterPlace(NamedTuple):
-    rule: Rule
-    part: str | None
-
-
-def group_by_module(tensors: Mapping[str, LazyTensor], family: Family, model: Architecture) -> list[AdaptedModule]:
-    """Pair up an adapter's A and B matrices, and group the pairs by the module that they adapt."""
-    rules = {rule.source: rule for rule in layer_by_layer(family.tensor_table(model), model) if rule.is_module}
-    sides_by_place: dict[_AdapterPlace, dict[str, LazyTensor]] = defaultdict(dict)
-    for name, tensor in sorted(tensors.items()):
-        match = _TENSOR_NAME.fullmatch(name)
-        if match and int(match["layer"]) >= model.stored_layers:
-            raise UnsupportedError(
-                f"{tensor.key} lands on model.layers.{match['layer']}, which the base does not have. "
-                "Use the base that it was trained on."
-            )
-        place = _place_of(match, rules) if match else None
-        if match is None or place is None:
-            raise UnsupportedError(
-                f"No rule claims {tensor.key}: it is not plain LoRA on an attention or MLP layer of a {family.name} "
-                "model. Merge the adapter into its base with NeMo."
-            )
-        sides_by_place[place][match["side"]] = tensor
-
-    pairs_by_rule: dict[Rule, dict[str | None, Pair]] = defaultdict(dict)
-    for place, sides in sides_by_place.items():
-        if len(sides) == 1:
-            (only_matrix,) = sides.values()
-            raise CheckpointError(f"{only_matrix.key} lacks its other matrix. Copy the adapter again.")
-        pairs_by_rule[place.rule][place.part] = Pair(sides["in"], sides["out"])
-    return [AdaptedModule(rule, pairs) for rule, pairs in pairs_by_rule.items()]
-
-
-def _place_of(name: re.Match[str], rules: Mapping[str, Rule]) -> _AdapterPlace | None:
-    """Find what a tensor adapts. Return None if the family has no such module, or the module no such part."""
-    module = name["module"] or _NEMO1_MODULES[name["nemo1_adapter"]]
-    rule = rules.get(f"decoder.layers.{int(name['layer'])}.{name['block']}.{module}")
-    part = name["part"]
-    if rule is None or (part and part not in _PARTS.get(rule.fuses, ())):
-        return None
-    return _AdapterPlace(rule, part)
+_SPLIT_BY_COLUMNS = (".linear_proj", ".linear_fc2", ".out_proj")  # Under tensor parallelism.
 
 
 def split_module(
@@ -102,8 +27,13 @@ def split_module(
     _check_shapes(module, rank, part_rows)
 
     fused = module.pairs.get(None)
+    if fused and rule.stored_pieces and tp_size > 1 and fused.b.key.endswith(".weight"):
+        raise UnsupportedError(
+            f"{fused.b.key} was saved whole from {tp_size} tensor-parallel ranks, so the order of its rows is not "
+            "known. Merge the adapter where it was trained."
+        )
     if fused is None:
-        unfused = {_PART_POSITIONS[part]: pair for part, pair in module.pairs.items() if part}
+        unfused = {PART_POSITIONS[part]: pair for part, pair in module.pairs.items() if part}
         if rule.fuses == "qkv" and model.attention.gated:
             raise UnsupportedError(
                 "Separate adapters for Q, K and V are not supported on gated attention. Train one for linear_qkv."
@@ -117,6 +47,41 @@ def split_module(
     return {target: Pair(fused.a, b_piece) for target, b_piece in zip(rule.targets, b_pieces, strict=True)}
 
 
+def weight_update(module: AdaptedModule, model: Architecture, rank: int, alpha: float, tp_size: int) -> WeightUpdate:
+    """Return a module's adapter in Megatron's own layout, for merging."""
+    rule = module.rule
+    if module.is_among_experts:  # With `normalize_moe_lora` they have a lower rank, and are scaled by that.
+        rank = next(iter(module.pairs.values())).a.shape[0]
+    part_rows = _rows_of_parts(rule) if rule.fuses else []
+    _check_shapes(module, rank, part_rows)
+    pair = module.pairs.get(None)
+    if pair is None:
+        unfused = {PART_POSITIONS[part]: pair for part, pair in module.pairs.items() if part}
+        pair = _fuse_as_nemo2_does(unfused, part_rows, rank, tp_size=1)
+    magnitudes = _ordered_magnitudes(module, model, tp_size) if module.magnitudes else None
+    return WeightUpdate(pair, alpha / rank, magnitudes)
+
+
+def _ordered_magnitudes(module: AdaptedModule, model: Architecture, tp_size: int) -> LazyTensor:
+    """Check DoRA's row lengths, and put them in the order of the weight's rows."""
+    magnitudes, rule = module.magnitudes, module.rule
+    assert magnitudes is not None
+    if magnitudes.shape != rule.shape[:1] or None not in module.pairs or module.is_among_experts:
+        raise UnsupportedError(
+            f"{magnitudes.key} is not one length for each row of a dense layer. Merge the adapter where it was trained."
+        )
+    if tp_size > 1 and rule.source.endswith(_SPLIT_BY_COLUMNS):
+        raise UnsupportedError(
+            f"DoRA was trained on {rule.source} with tensor_model_parallel_size={tp_size}. Each rank then rescales its "
+            "own columns, which no merged weight reproduces. Train it again with a tensor-parallel size of 1, or "
+            "without linear_proj and linear_fc2."
+        )
+    if model.mlp.gated and rule.source.endswith(".linear_fc1"):  # Each rank saved its gate rows, then its up rows.
+        halves = equal_pieces(magnitudes, 2 * tp_size)
+        return concatenate(halves[::2] + halves[1::2])
+    return magnitudes
+
+
 def _rows_of_parts(rule: Rule) -> list[int]:
     """Find how many rows each part of a module has, by splitting a stand-in for its weight."""
     rows, _ = rule.shape
@@ -126,7 +91,7 @@ def _rows_of_parts(rule: Rule) -> list[int]:
 def _check_shapes(module: AdaptedModule, rank: int, part_rows: list[int]) -> None:
     module_rows, columns = module.rule.shape
     for part, (a, b) in module.pairs.items():
-        rows = module_rows if part is None else part_rows[_PART_POSITIONS[part]]
+        rows = module_rows if part is None else part_rows[PART_POSITIONS[part]]
         a_shape = (rank, columns)
         b_shape = (rows, rank)
         is_fused_beside_unfused = part is None and len(module.pairs) > 1

@@ -59,8 +59,13 @@ def plan_adapter(
     options: ConversionOptions,
     scratch: Path | None = None,
     max_rank: int | None = None,
+    *,
+    for_merging: bool = False,
 ) -> AdapterPlan:
-    """Read a NeMo or PEFT adapter, and refuse it unless it fits `base`. The values of its matrices are not checked."""
+    """Read a NeMo or PEFT adapter, and refuse it unless it fits `base`. The values of its matrices are not checked.
+
+    `for_merging` promises that the plan itself will not be written, so the adapter need not be one that vLLM can apply.
+    """
     checkpoint = open_checkpoint(source, scratch)
     if peft.CONFIG_FILE in checkpoint.files:
         if options.training_config is not None:
@@ -73,6 +78,8 @@ def plan_adapter(
         overrides = {**base.overrides, **options.overrides}
         training_config = read_training_config(checkpoint, replace(options, overrides=overrides))
         lora = read_nemo_lora(checkpoint, training_config, base, options.harmless_settings)
+    if not for_merging:
+        lora.require_no_merging()
     _require_servable(lora, base, max_rank)
     return AdapterPlan(
         weights=MappedWeights(_target_tensors(lora, options.dtype), lora.dropped, claims=lora.sources),

@@ -104,7 +104,7 @@ def _describe_model(checkpoint: str, plan: ModelPlan) -> ModelReport:
         family=plan.family.name,
         task=plan.task,
         dialect=plan.training_config.dialect,
-        weights=plan.weight_format,
+        weights=plan.inventory.format,
         tokenizer=plan.tokenizer.kind,
         parameters=sum(math.prod(target.shape) for target in plan.weights.targets),
         dtype=plan.dtype,

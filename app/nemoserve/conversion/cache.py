@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from nemoserve.checkpoint.source import CheckpointSource, locate
 from nemoserve.config import WeightStorage
@@ -20,7 +20,7 @@ from nemoserve.conversion.in_memory import write_without_weights
 from nemoserve.conversion.manifest import digest_of, may_be_garbled, read_manifest
 from nemoserve.conversion.mirroring import write_mirror
 from nemoserve.conversion.model_plan import ModelPlan
-from nemoserve.conversion.options import ConversionOptions, require_options_suit_hugging_face
+from nemoserve.conversion.options import ConversionOptions, require_mergeable, require_options_suit_hugging_face
 from nemoserve.conversion.progress import Progress
 from nemoserve.conversion.pruning import CacheEntry, list_entries, prune_cache
 from nemoserve.conversion.source_records import (
@@ -44,6 +44,13 @@ class PreparedModel:
     notes: tuple[str, ...] = ()  # What the user should know about the model.
 
 
+class Merge(NamedTuple):
+    """An adapter to fold into a model as it is converted."""
+
+    adapter: CheckpointSource
+    apply: Callable[[ModelPlan], ModelPlan]
+
+
 class Cache:
     """The cache under one root folder, which many processes may use at once."""
 
@@ -56,6 +63,7 @@ class Cache:
         options: ConversionOptions,
         progress: Progress | None = None,
         storage: WeightStorage = "cache",
+        merge: Merge | None = None,
     ) -> PreparedModel:
         """Return a folder that vLLM loads: the checkpoint's own if it is one already, else its conversion.
 
@@ -64,12 +72,14 @@ class Cache:
         "cache" where they fit on the disk, and "memory" where they do not.
         """
         source = locate(checkpoint, accept_hugging_face=True)
+        if merge:
+            require_mergeable(source, storage)
         if source.hugging_face:
             require_options_suit_hugging_face(source, options, storage)
             if "://" not in source.name:
                 return PreparedModel(Path(source.name), converted=False)
         layout = self._layout
-        key = source_key(source, options, storage)
+        key = source_key(source, options, storage, merge.adapter if merge else None)
         with writing_to(layout.root):
             for folder in (layout.models, layout.sources, layout.staging, layout.locks):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -79,13 +89,17 @@ class Cache:
                 if recorded_folder and (source.hugging_face or record.get("revision") == CONVERTER_REVISION):
                     return PreparedModel(recorded_folder, converted=False, notes=tuple(record.get("notes", ())))
                 if source.hugging_face:
-                    prepared = self._publish(key, source, partial(write_mirror, source))
+                    prepared = self._publish(key, [source], partial(write_mirror, source))
                 else:
                     plan = plan_for_cache(layout, source, options)
                     try:
-                        prepared = self._folder_for(plan, checkpoint, source, progress, storage, recorded_folder)
+                        if merge:
+                            inputs = [source, merge.adapter]
+                            prepared = self._convert(merge.apply(plan), inputs, progress, reuse=storage != "file")
+                        else:
+                            prepared = self._folder_for(plan, checkpoint, source, progress, storage, recorded_folder)
                     except NoSpaceError:
-                        if storage != "auto":
+                        if storage != "auto" or merge:
                             raise
                         return self.prepare(checkpoint, options, progress, "memory")
                     prepared = replace(prepared, notes=tuple(plan.notes))
@@ -127,11 +141,11 @@ class Cache:
             return PreparedModel(earlier_folder, converted=False)
         if storage == "memory":
             key = source_key(source, plan.options, storage)
-            return self._publish(key, source, partial(write_without_weights, plan, checkpoint, source))
-        return self._convert(plan, source, progress, reuse=storage != "file")
+            return self._publish(key, [source], partial(write_without_weights, plan, checkpoint, source))
+        return self._convert(plan, [source], progress, reuse=storage != "file")
 
     def _convert(
-        self, plan: ModelPlan, source: CheckpointSource, progress: Progress | None, *, reuse: bool
+        self, plan: ModelPlan, inputs: list[CheckpointSource], progress: Progress | None, *, reuse: bool
     ) -> PreparedModel:
         """Convert the checkpoint. With `reuse`, a model of the same content is taken instead, whatever its source."""
         models = self._layout.models
@@ -140,19 +154,19 @@ class Cache:
             # Only where a model of the same plan exists is it worth reading the weights just to name them.
             if reuse and any(models.glob(f"{key}-*")):
                 folder = models / f"{key}-{read_weights_digest(plan)}"
-                source.refuse_if_changed()
+                _refuse_if_changed(inputs)
                 if _touch_if_present(folder):
                     return PreparedModel(folder, converted=False)
-            return self._publish(key, source, partial(_write_with_weights, plan, progress))
+            return self._publish(key, inputs, partial(_write_with_weights, plan, progress))
 
-    def _publish(self, key: str, source: CheckpointSource, write: Callable[[Path], str]) -> PreparedModel:
+    def _publish(self, key: str, inputs: list[CheckpointSource], write: Callable[[Path], str]) -> PreparedModel:
         """Add the model `<key>-<digest>`, where `write` fills a folder and returns the digest.
 
         The caller holds the lock of `key`.
         """
         with staging_folder(self._layout.staging / key) as staging:
             digest = write(staging)
-            source.refuse_if_changed()
+            _refuse_if_changed(inputs)
             folder = self._layout.models / f"{key}-{digest}"
             publish_or_repair(staging, folder)
         return PreparedModel(folder, converted=True)
@@ -198,6 +212,11 @@ class Cache:
     def prune(self, unused_for_s: float = 0) -> list[CacheEntry]:
         """Remove the models that nothing serves and the remains of killed conversions. Returns the models removed."""
         return prune_cache(self._layout, unused_for_s)
+
+
+def _refuse_if_changed(inputs: list[CheckpointSource]) -> None:
+    for source in inputs:
+        source.refuse_if_changed()
 
 
 def _touch_if_present(folder: Path) -> bool:

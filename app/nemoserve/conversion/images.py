@@ -60,7 +60,7 @@ def choose_image_files(
     for processor_key, model_key in _SHARED_SIZES.items():
         if settings.get(processor_key) != hf_config["vision_config"][model_key]:
             raise ConfigError(
-                f"The image processor has {processor_key}={settings.get(processor_key)}, but the model calls for "
+                f"The image processor has {processor_key}={settings.get(processor_key)!r}, but the model calls for "
                 f"{hf_config['vision_config'][model_key]}. Name the processor that it was trained with."
             )
     if missing := [key for key in ("image_mean", "image_std") if key not in settings]:

@@ -42,7 +42,7 @@ class ModelPlan(ConversionPlan):
 
     options: ConversionOptions
     training_config: TrainingConfig
-    weight_format: str
+    inventory: Inventory
     model: Architecture
     family: Family
     tokenizer: Tokenizer
@@ -102,7 +102,7 @@ class ModelPlan(ConversionPlan):
             "task": self.task,
             "source": {
                 "dialect": self.training_config.dialect,
-                "weights": self.weight_format,
+                "weights": self.inventory.format,
                 "tokenizer": self.tokenizer.kind,
             },
             "options": self.options.record(),
@@ -156,7 +156,7 @@ def plan_model(
         remote=any(file.remote for file in checkpoint.files.values()),
         options=options,
         training_config=config,
-        weight_format=inventory.format,
+        inventory=inventory,
         model=model,
         family=family,
         tokenizer=tokenizer,

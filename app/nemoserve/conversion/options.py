@@ -124,6 +124,17 @@ def _read_config_file(location: str | Path) -> str:
     return config_text(file)
 
 
+def require_mergeable(source: CheckpointSource, storage: "WeightStorage") -> None:
+    """Refuse a model's `merge` where no converted weights are written that it could go into."""
+    if source.hugging_face:
+        raise ConfigError(
+            f"{source.name} is a Hugging Face model, which is used as it is, so `merge` cannot apply. "
+            "List the adapter under `adapters`, or give the checkpoint that it was trained on."
+        )
+    if storage == "memory":
+        raise ConfigError("`merge` writes new weights, so it cannot go with `weight_storage: memory`. Leave one out.")
+
+
 def require_options_suit_hugging_face(
     source: CheckpointSource, options: ConversionOptions, storage: "WeightStorage" = "auto"
 ) -> None:

@@ -30,10 +30,14 @@ class SourceRecord(TypedDict, total=False):
     notes: list[str]  # What the user is told at each start.
 
 
-def source_key(source: CheckpointSource, options: ConversionOptions, storage: WeightStorage) -> str:
+def source_key(
+    source: CheckpointSource, options: ConversionOptions, storage: WeightStorage, merged: CheckpointSource | None = None
+) -> str:
     """The name of the record. It changes whenever one of the files or options may have."""
     file_stamps = [stamps(source.content), stamps(source.beside), stamps(options.tokenizer or {})]
     parts: list[object] = [_KEY_VERSION, file_stamps, options.record()]
+    if merged is not None:
+        parts.append(stamps(merged.content))
     if storage == "memory":
         parts.append("memory")
     # The first release left subfolders out of a mirror. Such a one must not be found again.

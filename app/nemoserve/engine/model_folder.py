@@ -6,10 +6,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from nemoserve.adapters.base import AdapterBase
+from nemoserve.adapters.merging import plan_merge
 from nemoserve.adapters.sources import conflict_message, list_sources
 from nemoserve.adapters.store import AdapterStore
+from nemoserve.checkpoint.source import locate
 from nemoserve.config import ModelArgs, cache_root
-from nemoserve.conversion.cache import Cache, PreparedModel
+from nemoserve.conversion.cache import Cache, Merge, PreparedModel
 from nemoserve.conversion.options import ConversionOptions, resolve_options
 from nemoserve.conversion.progress import Progress
 from nemoserve.engine.devices import resolve_device
@@ -47,11 +49,18 @@ def prepare_folder(args: ModelArgs, progress: Progress | None = None) -> Prepare
         if location:
             require_well_formed(location)
     cache = Cache(cache_root(args.cache_dir))
-    prepared = cache.prepare(args.checkpoint, conversion_options(args), progress, args.weight_storage)
+    prepared = cache.prepare(args.checkpoint, conversion_options(args), progress, args.weight_storage, _merge_of(args))
     cache.reserve(prepared.folder)
     for note in prepared.notes:
         logger.warning("%s: %s", args.checkpoint, note)
     return prepared
+
+
+def _merge_of(args: ModelArgs) -> Merge | None:
+    if args.merge is None:
+        return None
+    adapter = locate(args.merge)
+    return Merge(adapter, lambda plan: plan_merge(plan, adapter, scratch=None, check_values=True))
 
 
 def lease_from_cache(args: ModelArgs, folder: Path, adapters: Iterable[AdapterRef] = ()) -> ExitStack:

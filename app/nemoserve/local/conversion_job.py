@@ -49,9 +49,7 @@ class ConversionJob:
         model_plan = plan_model(self.source, options, scratch, for_listing=for_listing)
         if self.merge is None:
             return model_plan
-        lora = plan_adapter(self.merge, AdapterBase.from_plan(model_plan), ConversionOptions(), scratch).lora
-        _require_finite(lora, "float32")
-        return plan_merge(model_plan, lora)
+        return plan_merge(model_plan, self.merge, scratch, check_values=True)
 
     def has_input_at(self, path: Path) -> bool:
         inputs = [source for source in (self.source, self.base, self.merge) if source is not None]

@@ -37,6 +37,7 @@ _LOCAL_KEYS = (
     "overrides",
     "harmless_settings",
     "image_processor",
+    "merge",
     "weight_storage",
     "device",
     "dtype",

@@ -35,6 +35,8 @@ def with_paths_on_volumes(name: str, user_args: JsonObject, settings: ManifestSe
         args["training_config"] = on_checkpoints_volume(model.training_config, "config")
     if model.image_processor:
         args["image_processor"] = on_checkpoints_volume(model.image_processor, "image-processor")
+    if model.merge:
+        args["merge"] = on_checkpoints_volume(model.merge, "merge")
     if model.adapters:
         args["adapters"] = {
             adapter: on_checkpoints_volume(location, f"adapters/{adapter}")

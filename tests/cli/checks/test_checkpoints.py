@@ -63,3 +63,23 @@ def test_an_adapter_that_would_be_refused_is_a_mistake(check, args, expected):
     status, printed = check(**args)
     assert status == 1
     assert expected in printed
+
+
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        ({"merge": str(Reference("nemo1-lora").path)}, "args.merge: The adapter was trained on another architecture"),
+        ({"merge": "/absent.nemo"}, "args.merge"),
+        ({"merge": "examples/adapters/pirate.nemo", "weight_storage": "memory"}, "cannot go with"),
+    ],
+)
+def test_an_adapter_that_cannot_be_merged_is_a_mistake(check, args, expected):
+    status, printed = check(**args)
+    assert status == 1
+    assert expected in printed
+
+
+def test_dora_passes_as_a_models_merge(check):
+    dora = Reference("bridge-dora")
+    status, printed = check(checkpoint=str(dora.base.path), merge=str(dora.path))
+    assert status == 0, printed

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nemoserve.adapters.base import AdapterBase
+from nemoserve.adapters.merging import plan_merge
 from nemoserve.adapters.planning import plan_adapter
 from nemoserve.adapters.sources import AdapterSource, conflict_message, list_sources
 from nemoserve.checkpoint.source import CheckpointSource, locate, location_without_download
@@ -12,7 +13,12 @@ from nemoserve.cli.checks.findings import Findings, Target
 from nemoserve.cli.checks.paths import check_hub_id, check_location, local_path_hint
 from nemoserve.config import ModelArgs, cache_root
 from nemoserve.conversion.cache import Cache
-from nemoserve.conversion.options import ConversionOptions, require_options_suit_hugging_face, resolve_options
+from nemoserve.conversion.options import (
+    ConversionOptions,
+    require_mergeable,
+    require_options_suit_hugging_face,
+    resolve_options,
+)
 from nemoserve.engine.model_folder import conversion_options
 from nemoserve.engine.options import lora_options
 from nemoserve.engine.sizing.model_shape import ModelShape
@@ -52,9 +58,11 @@ def check_checkpoint(args: ModelArgs, target: Target, findings: Findings) -> Che
         return CheckpointFacts()
 
     try:
+        if args.merge:
+            require_mergeable(source, args.weight_storage)
         if source.hugging_face:
             return _read_hugging_face_model(source, args)
-        return _read_nemo_checkpoint(source, args, findings)
+        return _read_nemo_checkpoint(source, args, target, findings)
     except NemoserveError as error:
         _report_refused("checkpoint", error, findings)
         return CheckpointFacts()
@@ -102,11 +110,18 @@ def _read_hugging_face_model(source: CheckpointSource, args: ModelArgs) -> Check
     return CheckpointFacts(shape, adapter_base=adapter_base, only_generates=only_generates)
 
 
-def _read_nemo_checkpoint(source: CheckpointSource, args: ModelArgs, findings: Findings) -> CheckpointFacts:
+def _read_nemo_checkpoint(
+    source: CheckpointSource, args: ModelArgs, target: Target, findings: Findings
+) -> CheckpointFacts:
     content = source.content
     if isinstance(content, Blob) and content.size > _MAX_GZIP_BYTES and is_gzipped(content):
         return CheckpointFacts(why_no_shape=f"it is a large gzipped archive; {_CHECKED_LATER}")
     plan = Cache(cache_root(args.cache_dir)).plan_without_weights(source, conversion_options(args))
+    if args.merge and (adapter := _locate_adapter("merge", args.merge, target, findings)):
+        try:
+            plan = plan_merge(plan, adapter, scratch=None, check_values=False)
+        except NemoserveError as error:
+            _report_refused("merge", error, findings)
     for note in plan.notes:
         findings.warn(f"args.checkpoint: {note}")
     shape = ModelShape.from_config(plan.config, plan.weight_bytes)
@@ -121,7 +136,7 @@ def check_adapters(args: ModelArgs, checkpoint: CheckpointFacts, target: Target,
     if args.adapter_dir:
         _check_adapter_dir(args, args.adapter_dir, target, findings)
     for name, location in sorted(args.adapters.items()):
-        source = _locate_adapter(name, location, target, findings)
+        source = _locate_adapter(f"adapters.{name}", location, target, findings)
         if source is None or not checkpoint.adapter_base or not checkpoint.shape:
             continue
         try:
@@ -131,9 +146,8 @@ def check_adapters(args: ModelArgs, checkpoint: CheckpointFacts, target: Target,
             _report_refused(f"adapters.{name}", error, findings)
 
 
-def _locate_adapter(name: str, location: str, target: Target, findings: Findings) -> CheckpointSource | None:
+def _locate_adapter(key: str, location: str, target: Target, findings: Findings) -> CheckpointSource | None:
     """Find an adapter's files. Return None if they are on the Hub, or after reporting why they cannot be read."""
-    key = f"adapters.{name}"
     if not check_location(key, location, target, findings):
         return None
     try:
@@ -141,6 +155,7 @@ def _locate_adapter(name: str, location: str, target: Target, findings: Findings
             if location_without_download(location) is None:
                 check_hub_id(key, location, findings)
             return None
+        name = key.removeprefix("adapters.")
         (adapter_source,) = list_sources({name: location}, None)[name]
         return adapter_source.locate()
     except NemoserveError as error:

@@ -5,9 +5,10 @@ vLLM has no public way to get its OpenAI app around an engine of one's own class
 
 import asyncio
 import itertools
+import logging
 import uuid
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -71,7 +72,8 @@ class VllmServer:
         engine, args = self._engine, self._args
         try:
             tasks = await engine.get_supported_tasks()
-            app = build_app(args, tasks, engine.model_config)
+            with _keeping_log_level():
+                app = build_app(args, tasks, engine.model_config)
             await init_app_state(engine, app.state, args, tasks)
             app.state.server = SimpleNamespace()  # Its error handler sets `should_exit` on what it takes for uvicorn.
             await self._lifespan.enter_async_context(app.router.lifespan_context(app))
@@ -166,6 +168,17 @@ class VllmServer:
     async def close(self) -> None:
         await self._lifespan.aclose()
         await asyncio.to_thread(self.shut_down)
+
+
+@contextmanager
+def _keeping_log_level() -> Iterator[None]:
+    """vLLM's SageMaker routes import a library that sets the root logger to ERROR, in the user's own program too."""
+    root = logging.getLogger()
+    level = root.level
+    try:
+        yield
+    finally:
+        root.setLevel(level)
 
 
 def _has_route(app: Starlette, path: str) -> bool:
