@@ -160,6 +160,7 @@ class ModelArgs(Section):
     # LoRA adapters, and Triton's clients, which call an adapter by its position in `lora_uids`.
     adapters: dict[str, Text] = {}
     adapter_dir: Text | None = None
+    adapt_experts: bool = False  # Whether the engine keeps room for LoRA on each expert.
     max_adapter_bytes: PositiveCount = 2 * _GIB
     lora_uids: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = []
     triton: TritonSettings = TritonSettings()

@@ -25,15 +25,15 @@ from tests.support.references import (
 )
 
 REFERENCES = [Reference(path.parent.name) for path in sorted(CHECKPOINTS.glob("*/expected.json"))]
-ADAPTERS = [reference for reference in REFERENCES if "base" in reference.expected]
-MERGED_ONLY = {"bridge-dora": "DoRA", "bridge-lora-moe-ep2": "LoRA on experts"}
+ADAPTERS = [reference for reference in REFERENCES if "base" in reference.expected and reference.name != "nemo1-ptuning"]
+MERGED_ONLY = {"nemo2-dora": "DoRA", "bridge-dora": "DoRA", "bridge-lora-moe-ep2": "LoRA on experts"}
 SERVED_LIVE = [adapter for adapter in ADAPTERS if adapter.name not in MERGED_ONLY]
 NEMO2_LORA = Reference("nemo2-lora-tp2")  # For TRAINED.
 INPUT_IDS = torch.arange(3, 403, 10)[None]
 
 
 def test_no_reference_is_passed_over():
-    assert len(ADAPTERS) == 10
+    assert len(ADAPTERS) == 11
 
 
 @pytest.mark.parametrize("adapter", SERVED_LIVE, ids=lambda adapter: adapter.name)
@@ -159,7 +159,6 @@ def test_nemo2_canonical_qkv_is_added_rank_by_rank(tp, parts, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
-        ({"peft": {"peft_scheme": "ptuning"}}, "P-tuning"),
         ({"peft": {"peft_scheme": "ia3"}}, "IA3"),
         ({"peft": {"peft_scheme": "adapter"}}, "uses adapter"),
         ({"peft": {"peft_scheme": "lora", "lora_tuning": {"adapter_dim": 8, "weight_tying": True}}}, "weight_tying"),

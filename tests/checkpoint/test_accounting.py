@@ -57,7 +57,8 @@ def with_unknown_keys(tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_setting_that_changes_the_model_is_refused_by_name(reference, changes, named, tmp_path):
-    assert_refused(edit_config(reference.unpacked(tmp_path / "source"), **changes), named)
+    source = edit_config(reference.unpacked(tmp_path / "source"), **changes)
+    assert_refused(source, named, flags=["--model-type", reference.family])
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,8 @@ def test_vouching_for_one_key_leaves_the_other_refused(with_unknown_keys):
 
 def test_vouching_does_not_hide_a_setting_that_is_read(tmp_path):
     source = edit_config(BRIDGE.unpacked(tmp_path / "source"), softmax_scale=0.05)
-    assert_refused(source, "softmax_scale", flags=["--harmless", "softmax_scale"])
+    out = convert(source, tmp_path / "out", harmless_settings=["softmax_scale"])
+    assert read_json(out / "config.json")["megatron"]["softmax_scale"] == 0.05
 
 
 def test_the_manifest_records_what_was_vouched_for(with_unknown_keys, tmp_path):

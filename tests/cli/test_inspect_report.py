@@ -42,6 +42,6 @@ def test_it_shows_the_rank_of_an_adapter(capsys):
 
 
 def test_it_says_that_a_checkpoint_does_not_convert(capsys):
-    status, printed = run_cli(capsys, "inspect", Reference("nemo2-mixtral-presoftmax").path, "--json")
+    status, printed = run_cli(capsys, "inspect", ZARR.path, "--set", "activation=reglu", "--json")
     assert status == 1
     assert '"converts": false' in printed

@@ -155,4 +155,4 @@ def test_presoftmax_mixtral_converts_once_the_user_opts_in(tmp_path):
     out = convert(reference.path, tmp_path / "out", overrides={"moe_router_pre_softmax": False})
     manifest = read_json(out / "nemoserve.json")
     assert manifest["choices"]["moe_router_pre_softmax"] == {"value": False, "origin": "override"}
-    assert reference.logit_error(out) > 1e-3  # This one was not an import, which is why it is refused by default.
+    assert reference.logit_error(out) > 1e-3  # This one was not an import, so by default it gets another class.

@@ -18,9 +18,10 @@ def llama_of_an_unknown_class(tmp_path):
     return source
 
 
-def test_a_mix_of_traits_that_no_family_has_is_refused(tmp_path):
-    source = edit_config(ZARR.unpacked(tmp_path / "source"), rotary_percentage=0.5)
-    assert_refused(source, "no supported family", "rotary_percent")
+def test_a_mix_of_traits_that_no_standard_family_has_gets_nemoserves_own_class(tmp_path):
+    manifest = read_json(ZARR.converted_with(tmp_path, rotary_percentage=0.5) / "nemoserve.json")
+    assert manifest["family"] == "megatron_gpt"
+    assert "The nearest, llama, cannot express rotary_percent" in manifest["notes"][0]
 
 
 def test_a_misspelt_model_type_is_refused_with_the_right_spelling():

@@ -132,7 +132,8 @@ def test_bridge_0_6_moved_gemma_2s_window_to_the_even_layers(later_keys, first_t
     ids=lambda value: value.name if isinstance(value, Reference) else value if isinstance(value, str) else "",
 )
 def test_what_the_class_would_compute_otherwise_is_refused(reference, changes, named, tmp_path):
-    assert_refused(edit_config(reference.unpacked(tmp_path / "source"), **changes), named)
+    source = edit_config(reference.unpacked(tmp_path / "source"), **changes)
+    assert_refused(source, named, flags=["--model-type", reference.family])
 
 
 @pytest.mark.parametrize(

@@ -89,12 +89,15 @@ BRIDGE = Reference("bridge-llama32-tp2")
 MIXTRAL = Reference("nemo2-mixtral-ep2")
 
 _ALL = [Reference(folder.name) for folder in sorted(CHECKPOINTS.iterdir()) if folder.is_dir()]
-_REFUSED = ("nemo2-mixtral-presoftmax",)
-# A retrieval model records its `task`, and an adapter its `base`.
+# Only nemoserve's own class computes these, so transformers cannot run them.
+WITHOUT_STANDARD_CLASS = [
+    Reference(name) for name in ("nemo2-gpt-mix-tp2", "nemo2-mixtral-presoftmax", "nemo2-llama-nemotron-nas")
+]
+# A retrieval or reward model records its `task`, and an adapter its `base`.
 GENERATIVE = [
     reference
     for reference in _ALL
-    if reference.expected.keys().isdisjoint({"task", "base"}) and reference.name not in _REFUSED
+    if reference.expected.keys().isdisjoint({"task", "base"}) and reference not in WITHOUT_STANDARD_CLASS
 ]
 
 

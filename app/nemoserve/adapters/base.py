@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import cast
@@ -22,8 +22,9 @@ from nemoserve.storage.blobs import Tree
 from nemoserve.storage.damage import reporting_damage
 from nemoserve.storage.disk import LocalStore
 
-# The linear layers inside the blocks. Engines differ over LoRA on embeddings, routers and experts.
+# The linear layers inside the blocks. Engines differ over LoRA on embeddings and routers, and few take it on experts.
 _ADAPTABLE_WEIGHT = re.compile(r"(?!.*(expert|moe|\.gate\.|router))(?P<module>.*\.\d+\..*)\.weight")
+_EXPERT_WEIGHT = re.compile(r"(?P<module>.*\.(experts\.\d+|shared_experts?)\.\w+)\.weight")
 # These keys of config.json do not change what a model computes.
 _INCIDENTAL_KEYS = (
     "architectures",
@@ -51,6 +52,10 @@ class AdapterBase:
     overrides: JsonObject  # The user's corrections. An adapter repeats its base's training config, mistakes included.
     harmless_settings: tuple[str, ...] = ()  # The keys that the user vouched for.
     divisors: Mapping[str, float] = field(default_factory=dict)  # The layers whose weights the conversion divided.
+    expert_modules: dict[str, Shape] = field(default_factory=dict)  # They are in `modules` only `with_experts`.
+    dialect: str | None = None  # The stack that trained it. None for a model that nemoserve did not convert.
+    generates: bool = True  # False if it is known to give embeddings or scores.
+    refusals: Mapping[str, str] = field(default_factory=dict)  # Why its engine does not take a kind of adapter.
 
     @classmethod
     def from_plan(cls, plan: ModelPlan) -> "AdapterBase":
@@ -87,13 +92,20 @@ class AdapterBase:
         """`provenance` is empty for a model that nemoserve did not convert."""
         return cls(
             config=config,
-            modules=_adaptable_modules(shapes, config),
+            modules=_matching_modules(_ADAPTABLE_WEIGHT, shapes, config),
+            expert_modules=_matching_modules(_EXPERT_WEIGHT, shapes, config),
             tokenizer=tokenizer,
             tokenizer_name=_tokenizer_name(provenance),
             overrides=_model_overrides(provenance),
             harmless_settings=tuple(provenance.get("vouched_for", ())),
             divisors=provenance.get("divisors", {}),
+            dialect=provenance.get("source", {}).get("dialect"),
+            generates=provenance.get("task", "generate") == "generate",
         )
+
+    def with_experts(self) -> "AdapterBase":
+        """The base in an engine that applies LoRA to experts too. It has another fingerprint."""
+        return replace(self, modules=self.modules | self.expert_modules)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -118,11 +130,11 @@ def is_transposed(config: JsonObject) -> bool:
     return config.get("model_type") == "gpt2"
 
 
-def _adaptable_modules(shapes: dict[str, Shape], config: JsonObject) -> dict[str, Shape]:
+def _matching_modules(pattern: re.Pattern[str], shapes: dict[str, Shape], config: JsonObject) -> dict[str, Shape]:
     """Give each layer's shape as (outputs, inputs)."""
     modules: dict[str, Shape] = {}
     for name, shape in shapes.items():
-        match = _ADAPTABLE_WEIGHT.fullmatch(name)
+        match = pattern.fullmatch(name)
         if match and len(shape) == 2:
             modules[match["module"]] = shape[::-1] if is_transposed(config) else shape
     return modules

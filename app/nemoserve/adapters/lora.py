@@ -3,7 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple, SupportsFloat, cast
+from typing import ClassVar, NamedTuple, SupportsFloat, cast
 
 from nemoserve.adapters.base import AdapterBase
 from nemoserve.checkpoint.prompts import PromptFormat
@@ -11,6 +11,9 @@ from nemoserve.checkpoint.setting_types import number
 from nemoserve.checkpoint.weights.tensors import LazyTensor
 from nemoserve.errors import UnsupportedError
 from nemoserve.json_types import JsonObject
+
+# While it decodes, vLLM works with a copy of this layer's weight, and would leave an adapter out without a word.
+_ABSORBED_MODULE = ".kv_b_proj"
 
 
 class Pair(NamedTuple):
@@ -32,6 +35,8 @@ class WeightUpdate(NamedTuple):
 class Lora:
     """An adapter whose settings have been read, and whose matrices have been found but not read yet."""
 
+    kind: ClassVar[str] = "LoRA"
+
     dialect: str  # What trained it: "PEFT", or the dialect of its training config, such as "NeMo 2".
     rank: int
     scale: float
@@ -47,13 +52,21 @@ class Lora:
 
     def require_no_merging(self) -> None:
         """Refuse an adapter that cannot be served beside its base."""
-        if not self.merge_only:
+        absorbed = [pair for module, pair in self.pairs.items() if module.endswith(_ABSORBED_MODULE)]
+        update = next(iter(self.merge_only.values()), None)
+        other_remedy = ""
+        if update and update.magnitudes:
+            feature = "DoRA"
+        elif update:
+            feature = f"LoRA on experts or their router ({update.pair.a.key})"
+            other_remedy = " On a GPU, experts alone take LoRA with `adapt_experts: true`."
+        elif absorbed:
+            feature = f"LoRA on the up projection of latent attention's keys and values ({absorbed[0].a.key})"
+        else:
             return
-        update = next(iter(self.merge_only.values()))
-        feature = "DoRA" if update.magnitudes else f"LoRA on experts or their router ({update.pair.a.key})"
         raise UnsupportedError(
             f"The adapter uses {feature}, which cannot be served beside its base. Merge it instead: give it as the "
-            "`merge` of a model of its own, or run `nemoserve convert BASE OUT --merge ADAPTER`."
+            f"`merge` of a model of its own, or run `nemoserve convert BASE OUT --merge ADAPTER`.{other_remedy}"
         )
 
     def check_against(self, base: AdapterBase) -> None:

@@ -11,6 +11,7 @@ from nemoserve.checkpoint.source import CheckpointSource
 from nemoserve.conversion.mapping import LoraUpdate, TargetTensor, map_weights
 from nemoserve.conversion.model_plan import ModelPlan
 from nemoserve.conversion.options import ConversionOptions
+from nemoserve.errors import UnsupportedError
 
 
 def plan_merge(plan: ModelPlan, adapter: CheckpointSource, scratch: Path | None, *, check_values: bool) -> ModelPlan:
@@ -19,7 +20,9 @@ def plan_merge(plan: ModelPlan, adapter: CheckpointSource, scratch: Path | None,
     from nemoserve.adapters.summing import with_updates
     from nemoserve.adapters.values import require_finite
 
-    lora = plan_adapter(adapter, AdapterBase.from_plan(plan), ConversionOptions(), scratch, for_merging=True).lora
+    lora = plan_adapter(adapter, AdapterBase.from_plan(plan), ConversionOptions(), scratch, for_merging=True).adapter
+    if not isinstance(lora, Lora):
+        raise UnsupportedError("P-tuning changes no weight, so it cannot be merged. Serve it under `adapters`.")
     if check_values:
         require_finite(lora, "float32")
     mapped = plan.weights

@@ -1,18 +1,21 @@
-"""Read a LoRA adapter that NeMo or Megatron-Bridge trained, and check that it was trained on the given base."""
+"""Read an adapter that NeMo or Megatron-Bridge trained, and check that it was trained on the given base."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
 from nemoserve.adapters.base import AdapterBase
 from nemoserve.adapters.lora import Lora, Pair, WeightUpdate, not_plain_lora, read_alpha
-from nemoserve.adapters.nemo_modules import group_by_module
+from nemoserve.adapters.nemo_modules import AdaptedModule, group_by_module
 from nemoserve.adapters.nemo_tensors import pad_to_rank, split_module, weight_update
+from nemoserve.adapters.p_tuning import read_p_tuning
+from nemoserve.adapters.virtual_tokens import VirtualTokens
 from nemoserve.checkpoint.prompts import read_prompt_format
 from nemoserve.checkpoint.reader import OpenCheckpoint
 from nemoserve.checkpoint.setting_types import count, flag
 from nemoserve.checkpoint.tokenizers.discovery import own_tokenizer, tokenizer_name
 from nemoserve.checkpoint.tokenizers.pipeline import Tokenizer
 from nemoserve.checkpoint.training_config import TrainingConfig
+from nemoserve.checkpoint.weights.inventory import Inventory
 from nemoserve.conversion.model_plan import read_inventory
 from nemoserve.errors import UnsupportedError
 from nemoserve.families.detection import read_model
@@ -24,20 +27,18 @@ from nemoserve.families.settings.unsupported import refuse_other_models
 from nemoserve.json_types import JsonObject
 from nemoserve.storage import hub
 
-_SCHEME_NAMES = {"ptuning": "P-tuning (ptuning)", "ia3": "IA3 (ia3)"}
+_SCHEME_NAMES = {"ia3": "IA3 (ia3)"}
 # Keys of config.json in which the same model may differ, by its training length or by who wrote the file.
 _NOT_COMPARED = ("original_max_position_embeddings", "num_nextn_predict_layers", "time_step_min")
 _WRONG_BASE = "Use the base that it was trained on."
 
 
-def read_nemo_lora(
+def read_nemo_adapter(
     checkpoint: OpenCheckpoint, config: TrainingConfig, base: AdapterBase, vouched_for: Sequence[str] = ()
-) -> Lora:
+) -> Lora | VirtualTokens:
     """Restate an adapter in Hugging Face's terms. Its training config repeats that of the model it was trained on."""
     refuse_other_models(config)
-    is_dora = _read_scheme(checkpoint.name, config) == "dora"
-    rank = config.require(count, "lora_rank")
-    alpha = config.get(read_alpha, "lora_alpha", default=float(rank))
+    scheme = _read_scheme(checkpoint.name, config)
     family = _family_of(base)
     # The base's settings were accounted for, and the adapter's are compared with those. Unknown ones get a note.
     model = read_model(config, family.name, (*base.harmless_settings, *vouched_for), tolerate_unknown=True)
@@ -48,18 +49,28 @@ def read_nemo_lora(
     # Half the stages would pass for an adapter on half the layers, so the recorded sizes have to be met.
     inventory = read_inventory(checkpoint, config, model, min_ranks_and_stages=(tp_size, pp_size))
     _check_tokenizer(checkpoint, config, base)
+    if scheme == "ptuning":
+        return read_p_tuning(inventory, config, model)
+    return _read_lora(inventory, config, model, base, is_dora=scheme == "dora")
 
+
+def _read_lora(
+    inventory: Inventory, config: TrainingConfig, model: Architecture, base: AdapterBase, *, is_dora: bool
+) -> Lora:
+    rank = config.require(count, "lora_rank")
+    alpha = config.get(read_alpha, "lora_alpha", default=float(rank))
+    tp_size = config.get(count, "tensor_model_parallel_size", default=1)
     pairs: dict[str, Pair] = {}
     merge_only: dict[str, WeightUpdate] = {}
     source_pairs: list[Pair] = []
     sources: dict[str, list[str]] = defaultdict(list)
-    for module in group_by_module(inventory.tensors, family, model):
+    for module in group_by_module(inventory.tensors, _family_of(base), model):
         if is_dora != (module.magnitudes is not None):
             raise UnsupportedError(
                 f"The adapter's config says that it is {'' if is_dora else 'not '}DoRA, but its tensors for "
                 f"{module.rule.source} say otherwise. Check that all its files come from one save."
             )
-        if is_dora or module.is_among_experts:
+        if is_dora or (module.is_among_experts and not _has_live_place(module, base, rank)):
             merge_only[module.rule.source.removesuffix(".weight")] = weight_update(module, model, rank, alpha, tp_size)
             adapted_targets = list(module.rule.targets)
         else:
@@ -89,12 +100,18 @@ def read_nemo_lora(
     )
 
 
+def _has_live_place(module: AdaptedModule, base: AdapterBase, rank: int) -> bool:
+    """With `normalize_moe_lora` the experts have a rank and a scale of their own, and vLLM has one of each."""
+    has_usual_rank = all(pair.a.shape[0] == rank for pair in module.pairs.values())
+    return has_usual_rank and all(target in base.modules for target in module.rule.targets)
+
+
 def _read_scheme(name: str, config: TrainingConfig) -> str:
     """Return the kind of adapter in lower case, if it is one that can be served or merged."""
     scheme = config.stack.adapter_scheme(config)
     if scheme.lower() == "none":
         raise UnsupportedError(f"{name} is a whole model, not an adapter. Give it as a checkpoint of its own.")
-    if scheme.lower() not in ("lora", "canonicallora", "dora"):
+    if scheme.lower() not in ("lora", "canonicallora", "dora", "ptuning"):
         raise not_plain_lora(_SCHEME_NAMES.get(scheme, scheme))
     if config.get(flag, "lora_weight_tying", default=False):
         raise not_plain_lora("weight_tying")

@@ -4,8 +4,10 @@ import json
 import math
 import re
 from collections import defaultdict
+from pathlib import Path
 
 from nemoserve.adapters.lora import Lora, Pair, not_plain_lora, read_alpha
+from nemoserve.adapters.virtual_tokens import INCLUDES_POSITIONS, PEFT_TYPES, TABLE_NAME, VirtualTokens
 from nemoserve.checkpoint.prompts import PromptFormat
 from nemoserve.checkpoint.setting_types import count
 from nemoserve.checkpoint.tokenizers.hugging_face import read_chat_template
@@ -43,10 +45,12 @@ _VARIANT_SETTINGS = (
 _INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
-def read_peft(files: Tree, *, base_is_transposed: bool) -> Lora:
-    """Read the adapter among these files, and refuse it unless it is plain LoRA."""
+def read_peft(files: Tree, *, base_is_transposed: bool) -> Lora | VirtualTokens:
+    """Read the adapter among these files, and refuse it unless it is plain LoRA or virtual tokens."""
     with reporting_damage(files[CONFIG_FILE].name):
         config = dict(json.loads(files[CONFIG_FILE].text()))  # With `json` as PEFT does, which also writes NaN.
+        if config.get("peft_type") in PEFT_TYPES:
+            return _read_virtual_tokens(files, config)
         _require_plain_lora(config, base_is_transposed)
         rank = count(config["r"])
         alpha_divisor = math.sqrt(rank) if config.get("use_rslora") else rank
@@ -63,6 +67,27 @@ def read_peft(files: Tree, *, base_is_transposed: bool) -> Lora:
         sources={tensor.key: [module] for module, pair in pairs.items() for tensor in pair},
         dropped={},
         source_pairs=list(pairs.values()),
+    )
+
+
+def has_virtual_tokens(folder: Path) -> bool:
+    """Say which of the two kinds a converted adapter is."""
+    return json.loads((folder / CONFIG_FILE).read_bytes())["peft_type"] in PEFT_TYPES
+
+
+def _read_virtual_tokens(files: Tree, config: JsonObject) -> VirtualTokens:
+    tensors = _read_tensors(files)
+    if config.get("task_type") != "CAUSAL_LM" or tensors.keys() != {TABLE_NAME}:
+        raise UnsupportedError(
+            f"Of PEFT's {config['peft_type']}, only the task type CAUSAL_LM with the one tensor {TABLE_NAME} can be "
+            "served. Train it again that way."
+        )
+    return VirtualTokens(
+        dialect="PEFT",
+        table=tensors[TABLE_NAME],
+        includes_positions=bool(config.get(INCLUDES_POSITIONS)),
+        prompt=_read_prompt_format(files),
+        sources={TABLE_NAME: [TABLE_NAME]},
     )
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from nemoserve.adapters import peft
 from nemoserve.adapters.base import AdapterBase, is_transposed
 from nemoserve.adapters.lora import Lora
-from nemoserve.adapters.nemo import read_nemo_lora
+from nemoserve.adapters.nemo import read_nemo_adapter
+from nemoserve.adapters.virtual_tokens import TABLE_NAME, VirtualTokens
 from nemoserve.checkpoint.prompts import PromptFormat
 from nemoserve.checkpoint.reader import open_checkpoint
 from nemoserve.checkpoint.source import CheckpointSource
@@ -21,6 +22,10 @@ from nemoserve.conversion.plan import ConversionPlan
 from nemoserve.conversion.shards import Shard
 from nemoserve.errors import ConfigError, UnsupportedError
 
+_POSITIONS_NOTE = (
+    "These virtual tokens take the place of the base's learned positions too. nemoserve serves them so, but PEFT would "
+    "add the positions to them."
+)
 _PREFIX_RENAMINGS = (
     ("", "model."),  # The adapter was trained on the base without its head.
     ("model.", "backbone."),
@@ -33,12 +38,15 @@ class AdapterPlan(ConversionPlan):
     """The plan of an adapter's folder."""
 
     options: ConversionOptions
-    lora: Lora
+    adapter: Lora | VirtualTokens
     training_config: TrainingConfig | None  # PEFT records no training config.
 
     @property
     def notes(self) -> list[str]:
-        return self.training_config.notes if self.training_config else []
+        notes = self.training_config.notes if self.training_config else []
+        if isinstance(self.adapter, VirtualTokens) and self.adapter.includes_positions:
+            return [*notes, _POSITIONS_NOTE]
+        return notes
 
     @property
     def shards(self) -> list[Shard]:
@@ -46,11 +54,14 @@ class AdapterPlan(ConversionPlan):
 
     @cached_property
     def hf_files(self) -> dict[str, bytes]:
-        prompt = {"format_version": PromptFormat.FORMAT_VERSION, **asdict(self.lora.prompt)}
-        return {peft.CONFIG_FILE: to_json(self.lora.peft_config), peft.PROMPT_FILE: to_json(prompt)}
+        prompt = {"format_version": PromptFormat.FORMAT_VERSION, **asdict(self.adapter.prompt)}
+        return {peft.CONFIG_FILE: to_json(self.adapter.peft_config), peft.PROMPT_FILE: to_json(prompt)}
 
     def provenance(self) -> Provenance:
-        return {"adapter": {"dialect": self.lora.dialect, "rank": self.lora.rank}, "options": self.options.record()}
+        return {
+            "adapter": {"dialect": self.adapter.dialect, "rank": self.adapter.rank},
+            "options": self.options.record(),
+        }
 
 
 def plan_adapter(
@@ -71,21 +82,21 @@ def plan_adapter(
         if options.training_config is not None:
             raise ConfigError(f"{source.name} is a PEFT adapter, which takes no `training_config`. Leave it out.")
         training_config = None
-        lora = _with_module_names_of(
-            base, peft.read_peft(checkpoint.files, base_is_transposed=is_transposed(base.config))
-        )
+        adapter = peft.read_peft(checkpoint.files, base_is_transposed=is_transposed(base.config))
+        if isinstance(adapter, Lora):
+            adapter = _with_module_names_of(base, adapter)
     else:
         overrides = {**base.overrides, **options.overrides}
         training_config = read_training_config(checkpoint, replace(options, overrides=overrides))
-        lora = read_nemo_lora(checkpoint, training_config, base, options.harmless_settings)
-    if not for_merging:
-        lora.require_no_merging()
-    _require_servable(lora, base, max_rank)
+        adapter = read_nemo_adapter(checkpoint, training_config, base, options.harmless_settings)
+    if isinstance(adapter, Lora) and not for_merging:
+        adapter.require_no_merging()
+    _require_servable(adapter, base, max_rank)
     return AdapterPlan(
-        weights=MappedWeights(_target_tensors(lora, options.dtype), lora.dropped, claims=lora.sources),
+        weights=MappedWeights(_target_tensors(adapter, options.dtype), adapter.dropped, claims=adapter.sources),
         remote=any(blob.remote for blob in checkpoint.files.values()),
         options=options,
-        lora=lora,
+        adapter=adapter,
         training_config=training_config,
     )
 
@@ -101,24 +112,28 @@ def _with_module_names_of(base: AdapterBase, lora: Lora) -> Lora:
     return lora
 
 
-def _require_servable(lora: Lora, base: AdapterBase, max_rank: int | None) -> None:
-    lora.check_against(base)
-    if max_rank is not None and lora.rank > max_rank:
+def _require_servable(adapter: Lora | VirtualTokens, base: AdapterBase, max_rank: int | None) -> None:
+    adapter.check_against(base)
+    if adapter.kind in base.refusals:
+        raise UnsupportedError(base.refusals[adapter.kind])
+    if max_rank is not None and adapter.rank > max_rank:
         raise UnsupportedError(
-            f"The adapter has rank {lora.rank}, above this model's limit of {max_rank}. "
-            f"Set `engine: {{max_lora_rank: {lora.rank}}}` for the model, or merge the adapter."
+            f"The adapter has rank {adapter.rank}, above this model's limit of {max_rank}. "
+            f"Set `engine: {{max_lora_rank: {adapter.rank}}}` for the model, or merge the adapter."
         )
-    if lora.prompt.add_bos and "bos_token" not in base.tokenizer.roles:
+    if adapter.prompt.add_bos and "bos_token" not in base.tokenizer.roles:
         raise UnsupportedError(
             "The adapter records add_bos, but the base has no BOS token. Use the base that it was trained on."
         )
 
 
-def _target_tensors(lora: Lora, dtype: str | None) -> list[TargetTensor]:
+def _target_tensors(adapter: Lora | VirtualTokens, dtype: str | None) -> list[TargetTensor]:
     """The adapter's matrices under the names that PEFT gives them."""
+    if isinstance(adapter, VirtualTokens):
+        return [TargetTensor(TABLE_NAME, adapter.table, dtype or adapter.table.dtype)]
     targets = []
-    for module, pair in sorted(lora.pairs.items()):
-        for side, tensor, divisor in (("A", pair.a, 1.0), ("B", pair.b, lora.divisors.get(module, 1.0))):
+    for module, pair in sorted(adapter.pairs.items()):
+        for side, tensor, divisor in (("A", pair.a, 1.0), ("B", pair.b, adapter.divisors.get(module, 1.0))):
             name = f"{peft.TENSOR_PREFIX}{module}.lora_{side}.weight"
             exact_dtype = tensor.dtype if divisor == 1 else "float32"
             targets.append(TargetTensor(name, tensor, dtype or exact_dtype, divisor=divisor))

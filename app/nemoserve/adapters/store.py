@@ -62,12 +62,12 @@ class AdapterStore:
         """Check an adapter and convert it into `versions`. Returns its version and its rank."""
         with writing_to(self.staging), staging_folder(self._new_staging_path()) as staging:
             plan = plan_adapter(source, self._base, ConversionOptions(), staging, self._max_rank)
-            require_finite(plan.lora, self.dtype)
+            require_finite(plan.adapter, self.dtype)
             manifest = write_plan(plan, staging)
             source.refuse_if_changed()
             version = digest_of([manifest["tensors"], manifest["files"]])
             publish_unless_present(staging, self.versions / version)
-            return version, plan.lora.rank
+            return version, plan.adapter.rank
 
     def is_sound(self, version: str) -> bool:
         """Make the checks of `convert` on a version that was stored without them, or for another dtype."""

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from nemoserve.adapters.lora import Lora
+from nemoserve.adapters.virtual_tokens import VirtualTokens
 from nemoserve.checkpoint.weights.tensors import LazyTensor
 from nemoserve.conversion.streaming import numpy_dtype, read_as_float32
 from nemoserve.errors import UnsupportedError
@@ -13,16 +14,19 @@ from nemoserve.errors import UnsupportedError
 _READERS = 8  # An adapter is many small tensors, so in an object store the round trips are what takes time.
 
 
-def require_finite(lora: Lora, dtype: str) -> None:
+def require_finite(adapter: Lora | VirtualTokens, dtype: str) -> None:
     """Refuse an adapter that holds a NaN or an infinity, or would once vLLM has loaded it.
 
     vLLM casts both matrices to `dtype`, and then multiplies the second by the adapter's scale in place.
     """
+    if isinstance(adapter, VirtualTokens):
+        _require_in_range(adapter.table.key, _largest_magnitude(adapter.table), 1.0, dtype)
+        return
     tensors: list[LazyTensor] = []
     scales: list[float] = []
-    for pair in lora.source_pairs:
+    for pair in adapter.source_pairs:
         tensors += [pair.a, pair.b]
-        scales += [1.0, lora.scale]
+        scales += [1.0, adapter.scale]
     with ThreadPoolExecutor(_READERS) as pool:
         magnitudes = list(pool.map(_largest_magnitude, tensors))
     for tensor, magnitude, scale in zip(tensors, magnitudes, scales, strict=True):

@@ -72,6 +72,11 @@ def read_prompt_format(config: TrainingConfig, *, spell_bos: bool = True) -> Pro
     return _read_instruction_format(config, spell_bos)
 
 
+def steerlm_scoring_template() -> str:
+    """The format in which SteerLM's reward models see a chat. They score the marker after its last turn."""
+    return _with_constants(_CHAT_TEMPLATE, _DEFAULT_CHAT_MARKERS) + "{{- '<extra_id_2>' -}}\n"
+
+
 def _read_chat_format(config: TrainingConfig) -> PromptFormat:
     markers = {
         name: config.get(text, f"data.chat_prompt_tokens.{name}", default=default)

@@ -17,14 +17,27 @@ def count(value: object) -> int:
 
 
 def number(value: object) -> float:
-    """Accept a finite number above 0. It may come as text, which is what YAML 1.1 takes `1e-5` for."""
-    parsed = math.nan
-    if isinstance(value, SupportsFloat | str | bytes):
-        with suppress(TypeError, ValueError, OverflowError):
-            parsed = float(value)
-    if isinstance(value, bool) or not 0 < parsed < math.inf:
+    """Accept a finite number above 0."""
+    parsed = _as_float(value)
+    if not 0 < parsed < math.inf:
         raise ValueError("it must be a number above 0")
     return parsed
+
+
+def signed_number(value: object) -> float:
+    """Accept any finite number."""
+    parsed = _as_float(value)
+    if not math.isfinite(parsed):
+        raise ValueError("it must be a number")
+    return parsed
+
+
+def _as_float(value: object) -> float:
+    """Return NaN for what is no number. One may come as text, which is what YAML 1.1 takes `1e-5` for."""
+    if isinstance(value, SupportsFloat | str | bytes) and not isinstance(value, bool):
+        with suppress(TypeError, ValueError, OverflowError):
+            return float(value)
+    return math.nan
 
 
 def flag(value: object) -> bool:

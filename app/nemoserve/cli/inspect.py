@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass
 
+from nemoserve.adapters.lora import Lora
 from nemoserve.adapters.planning import AdapterPlan
 from nemoserve.checkpoint.accounting import Entry
 from nemoserve.cli.checkpoint_arguments import conversion_flags, refuse_serve_config
@@ -56,12 +57,13 @@ class AdapterReport:
     converts: bool
     adapter: str
     rank: int
-    scale: float
+    scale: float | None  # None for p-tuning.
     modules: dict[str, int]  # For each kind of module, such as `q_proj`, how many have an adapter.
     output_bytes: int
     own_chat_template: bool
     add_bos: bool | None
     stop_strings: tuple[str, ...]
+    virtual_tokens: int
 
 
 def run(arguments: Namespace) -> None:
@@ -126,19 +128,20 @@ def _fate_of(entry: Entry) -> dict[str, str]:
 
 
 def _describe_adapter(checkpoint: str, plan: AdapterPlan) -> AdapterReport:
-    lora = plan.lora
-    module_kinds = [module.rsplit(".", 1)[-1] for module in lora.pairs]
+    adapter = plan.adapter
+    module_kinds = [module.rsplit(".", 1)[-1] for module in adapter.pairs] if isinstance(adapter, Lora) else []
     return AdapterReport(
         checkpoint=checkpoint,
         converts=True,
-        adapter=lora.dialect,
-        rank=lora.rank,
-        scale=lora.scale,
+        adapter=adapter.dialect,
+        rank=adapter.rank,
+        scale=adapter.scale if isinstance(adapter, Lora) else None,
         modules=dict(Counter(module_kinds)),
         output_bytes=plan.weight_bytes,
-        own_chat_template=lora.prompt.chat_template is not None,
-        add_bos=lora.prompt.add_bos,
-        stop_strings=lora.prompt.stops,
+        own_chat_template=adapter.prompt.chat_template is not None,
+        add_bos=adapter.prompt.add_bos,
+        stop_strings=adapter.prompt.stops,
+        virtual_tokens=0 if isinstance(adapter, Lora) else adapter.table.shape[0],
     )
 
 

@@ -34,9 +34,9 @@ def model_config(model: Architecture, family: Family, tokenizer: Tokenizer, dtyp
 
 def task_files(model: Architecture, tokenizer: Tokenizer, prompt: PromptFormat) -> dict[str, bytes]:
     """Make the file that a model's task calls for: a generator's stops, or an embedder's prefixes."""
-    if model.retrieval is None:
+    if model.task == "generate":
         return {"generation_config.json": to_json(generation_config(tokenizer, prompt))}
-    if model.retrieval.task == "embed":
+    if model.task == "embed":
         return {PROMPTS_FILE: to_json({"prompts": PREFIXES})}
     return {}
 

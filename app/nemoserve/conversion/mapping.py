@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nemoserve.checkpoint.retrieval import Retrieval
+from nemoserve.checkpoint.reward import RewardHead
 from nemoserve.checkpoint.weights.inventory import Inventory
 from nemoserve.checkpoint.weights.tensors import ITEM_SIZES, LazyTensor, Shape, concatenate, stack
 from nemoserve.errors import CheckpointError, UnsupportedError
@@ -41,10 +42,13 @@ class TargetTensor:
     divisor: float = 1.0
     is_transposed: bool = False  # Whether its rows are the columns of what Megatron stored.
     merges_last_axes: bool = False  # Whether the last two axes of `source` are written as one.
+    row_weights: tuple[float, ...] | None = None  # If given, `source` first has its rows summed into one, by these.
 
     @property
     def shape(self) -> Shape:
         shape = self.source.shape
+        if self.row_weights:
+            return (1, *shape[1:])
         return (*shape[:-2], shape[-2] * shape[-1]) if self.merges_last_axes else shape
 
     @property
@@ -66,7 +70,7 @@ class MappedWeights:
 
     def divisors_by_module(self) -> dict[str, float]:
         """The layers whose weights are divided, and by what. An adapter's update to them must be divided too."""
-        divided = [target for target in self.targets if target.divisor != 1 and target.name != _SCORE_HEAD]
+        divided = [target for target in self.targets if target.divisor != 1 and ".layers." in target.name]
         return {target.name.rpartition(".")[0]: target.divisor for target in divided}
 
 
@@ -87,6 +91,8 @@ def map_weights(
         mapper.apply(rule)
     if model.retrieval:
         mapper.map_retrieval_head(model.retrieval)
+    elif model.reward:
+        mapper.map_reward_head(model.reward)
     else:
         mapper.map_output_layer(embedding)
     mapper.refuse_unclaimed()
@@ -136,13 +142,22 @@ class _Mapper:
             self._copy("lm_head.weight", embedding)
 
     def map_retrieval_head(self, retrieval: Retrieval) -> None:
-        if _OUTPUT_LAYER in self._unclaimed:
-            output_layer = self._unclaimed.pop(_OUTPUT_LAYER)
-            self.mapped.dropped[output_layer.key] = "an output layer, which a retrieval model does not use"
+        self._drop_output_layer("an output layer, which a retrieval model does not use")
         if retrieval.task == "rerank":
             # vLLM has no setting for the temperature that a model's own folder could hold, so it goes into the head.
             head = self._take(_SCORE_HEAD, (1, self._model.hidden_size))
             self._add(TargetTensor(_SCORE_HEAD, head, "float32", divisor=retrieval.temperature), [head.key])
+
+    def map_reward_head(self, head: RewardHead) -> None:
+        """Merging and standardising are linear, so both are folded into the head."""
+        self._drop_output_layer("an output layer, which a reward model does not use")
+        weight = self._take("rm_head.weight", (head.attributes, self._model.hidden_size))
+        bias = self._take("rm_head.bias", (head.attributes,))
+        for name, source, shift in ((_SCORE_HEAD, weight, 0.0), ("score.bias", bias, -head.mean)):
+            target = TargetTensor(
+                name, source, "float32", shift, divisor=head.deviation, row_weights=head.merging_weights
+            )
+            self._add(target, [source.key])
 
     def refuse_unclaimed(self) -> None:
         if not self._unclaimed:
@@ -157,6 +172,10 @@ class _Mapper:
             f"(first as {first_name}), and leaving weights out would change the model. "
             "If the training config is wrong, correct it with `--set`; otherwise this architecture is not supported."
         )
+
+    def _drop_output_layer(self, reason: str) -> None:
+        if _OUTPUT_LAYER in self._unclaimed:
+            self.mapped.dropped[self._unclaimed.pop(_OUTPUT_LAYER).key] = reason
 
     def _map_parameter(self, rule: Rule, suffix: str, shape: Shape, shift: float, *, transposed: bool) -> None:
         stacks_experts = EXPERT in rule.source

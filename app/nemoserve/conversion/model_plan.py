@@ -56,8 +56,7 @@ class ModelPlan(ConversionPlan):
 
     @property
     def task(self) -> str:
-        """What the model does: "generate", "embed" or "rerank"."""
-        return self.model.retrieval.task if self.model.retrieval else "generate"
+        return self.model.task
 
     @property
     def shards(self) -> list[Shard]:
@@ -87,11 +86,10 @@ class ModelPlan(ConversionPlan):
 
     @cached_property
     def hf_files(self) -> dict[str, bytes]:
-        add_eos = self.model.retrieval is not None and self.model.retrieval.add_eos
         return {
             "config.json": to_json(self.config),
             **task_files(self.model, self.tokenizer, self.prompt),
-            **hf_tokenizer_files(self.tokenizer, self.prompt, self.family, add_eos=add_eos),
+            **hf_tokenizer_files(self.tokenizer, self.prompt, self.family, add_eos=self.model.adds_eos),
             **(self.image_files or {}),
             INDEX_FILE: shard_index(self.shards),
         }
@@ -146,7 +144,7 @@ def plan_model(
         if tokenizer.ids.get(token, 0) >= rows:
             tokenizer.remove_token(token)
     _check_vocabulary(tokenizer, rows, config)
-    prompt = choose_prompt_format(config, tokenizer, family, model.retrieval)
+    prompt = choose_prompt_format(config, tokenizer, family, model)
     config.choose(TRAINED_IN_FP8, bool(config.peek("fp8").value), "recorded")
     image_files = choose_image_files(family.hf_config(model), tokenizer, options.image_processor, config)
     refuse_unused_overrides(config)

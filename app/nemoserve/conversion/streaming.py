@@ -79,8 +79,8 @@ def _stream(targets: Iterable[TargetTensor], remote: bool) -> Iterator[TensorSli
 
 
 def _read_slice(target: TargetTensor, start: int, stop: int) -> TensorSlice:
-    rows = target.source.rows(start, stop)
-    needs_arithmetic = target.shift or target.update or target.divisor != 1
+    rows = target.source if target.row_weights else target.source.rows(start, stop)
+    needs_arithmetic = target.row_weights or target.shift or target.update or target.divisor != 1
     if needs_arithmetic or target.dtype != rows.dtype:
         values = _apply_arithmetic(target, read_as_float32(rows), start, stop)
         elements = _cast(target, values)
@@ -91,6 +91,8 @@ def _read_slice(target: TargetTensor, start: int, stop: int) -> TensorSlice:
 
 def _apply_arithmetic(target: TargetTensor, values: np.ndarray, start: int, stop: int) -> np.ndarray:
     """Turn the source's rows from `start` to `stop` into the target's, in float32. It may overwrite `values`."""
+    if target.row_weights:  # In 64 bits, so that the result does not depend on the order in which a BLAS sums.
+        values = (np.array([target.row_weights], np.float64) @ values).astype(np.float32)
     if target.shift:
         values += target.shift
     if target.update:

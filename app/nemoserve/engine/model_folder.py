@@ -14,6 +14,7 @@ from nemoserve.config import ModelArgs, cache_root
 from nemoserve.conversion.cache import Cache, Merge, PreparedModel
 from nemoserve.conversion.options import ConversionOptions, resolve_options
 from nemoserve.conversion.progress import Progress
+from nemoserve.engine.adapter_kinds import as_served
 from nemoserve.engine.devices import resolve_device
 from nemoserve.errors import ConfigError, did_you_mean
 from nemoserve.protocol.calls import AdapterRef
@@ -106,7 +107,7 @@ class AdapterConverter:
     """
 
     def __init__(self, args: ModelArgs, folder: Path, max_rank: int) -> None:
-        base = AdapterBase.from_folder(folder)
+        base = as_served(AdapterBase.from_folder(folder), args)
         self._base_fingerprint = base.fingerprint
         store_folder = Cache(cache_root(args.cache_dir)).adapters_folder("not served", base.fingerprint)
         self._store = AdapterStore(store_folder, base, max_rank, adapter_dtype(args, folder, base))

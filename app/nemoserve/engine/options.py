@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nemoserve.adapters.base import AdapterBase
 from nemoserve.config import LORA_RANKS, Device, ModelArgs, cache_root
 from nemoserve.conversion.hf_files import TEMPLATE_FILE
 from nemoserve.conversion.in_memory import leaves_weights_in_checkpoint
 from nemoserve.conversion.manifest import read_manifest
+from nemoserve.engine.adapter_kinds import adapter_options
 from nemoserve.engine.sizing.kv_cache import SPARE_TOKENS
 from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.engine.vllm_internals.kv_zeroing import ZERO_KV_BLOCKS_VARIABLE
@@ -42,8 +44,11 @@ class EngineSpec:
     environment: dict[str, str]  # Defaults: a variable that the node sets itself wins.
     trusts_templates: bool = False  # Whether a client may send a chat template.
     input_prefixes: dict[str, str] = field(default_factory=dict)  # By `input_type`. They override the model's own.
-    is_reranker: bool = False  # Whether the model's template joins a query and a passage, as a reranker's does.
+    task: str | None = None  # As the manifest has it. None for a model that nemoserve did not convert.
     device: Device = "cpu"
+    has_adapters: bool = False
+    adapts_experts: bool = False
+    trusts_embeddings: bool = False  # Whether a client may send a prompt as embeddings.
 
     @property
     def identity(self) -> str:
@@ -60,11 +65,12 @@ def engine_spec(
     worker. It is None where there is no placement group.
     """
     manifest = read_manifest(folder)
-    is_reranker = manifest is not None and manifest.get("task") == "rerank"
+    task = manifest.get("task") if manifest else None
     options = (
-        _default_options(args, device, folder, shape, is_reranker)
+        _default_options(args, device, folder, shape, task)
         | (_TEXT_ONLY if manifest is not None and manifest.get("takes_images") is False else {})
         | args.engine
+        | (adapter_options(AdapterBase.from_folder(folder), args) if args.has_adapters else {})
         | _fixed_options(args, device, folder, stage_bundles)
         | lora_options(args, shape)
     )
@@ -74,8 +80,11 @@ def engine_spec(
         environment=_environment(args, device),
         trusts_templates=bool(args.engine.get("trust_request_chat_template")),
         input_prefixes=args.input_prefixes.model_dump(exclude_none=True),
-        is_reranker=is_reranker,
+        task=task,
         device=device,
+        has_adapters=args.has_adapters,
+        adapts_experts=args.adapt_experts,
+        trusts_embeddings=bool(args.engine.get("enable_prompt_embeds")),
     )
 
 
@@ -94,7 +103,6 @@ def lora_options(args: ModelArgs, shape: ModelShape) -> JsonObject:
     batched = args.engine.get("max_loras", _default_batched_adapters(args, adapter_bytes))
     loaded = args.engine.get("max_cpu_loras", min(_MAX_LOADED_ADAPTERS, _LOADED_ADAPTERS_BYTES // adapter_bytes))
     return {
-        "enable_lora": True,
         "max_lora_rank": rank,
         "max_loras": batched,
         "max_cpu_loras": max(loaded, batched) + 1,  # A new adapter is loaded before another is evicted.
@@ -120,11 +128,11 @@ def _default_batched_adapters(args: ModelArgs, adapter_bytes: int) -> int:
     return min(count, len(args.adapters) + 1)
 
 
-def _default_options(args: ModelArgs, device: Device, folder: Path, shape: ModelShape, is_reranker: bool) -> JsonObject:
+def _default_options(args: ModelArgs, device: Device, folder: Path, shape: ModelShape, task: str | None) -> JsonObject:
     """Returns the options that the user may override under `engine`."""
     # With no domain listed vLLM would fetch an image from any, so one is listed that cannot exist.
     options: JsonObject = {"allowed_media_domains": ["nemoserve.invalid"]}
-    if is_reranker:
+    if task == "rerank":
         options["chat_template"] = str(folder / TEMPLATE_FILE)  # For scoring, vLLM takes only one that it is given.
     if device != "neuron":  # Else `priority` is ignored. Requests of one priority still go in order of arrival.
         options["scheduling_policy"] = "priority"

@@ -6,8 +6,10 @@ from collections.abc import Collection
 from nemoserve.checkpoint.accounting import check_account
 from nemoserve.checkpoint.model_code import Code, read_model_code
 from nemoserve.checkpoint.retrieval import is_retrieval_code
+from nemoserve.checkpoint.reward import imply_reward_settings, is_reward_class
 from nemoserve.checkpoint.training_config import TrainingConfig
 from nemoserve.errors import UnknownSettingsError, UnsupportedError
+from nemoserve.families import megatron_gpt
 from nemoserve.families.family import Family
 from nemoserve.families.registry import FAMILIES, OWN_SETTINGS, named_family
 from nemoserve.families.settings.architecture import Architecture, read_architecture
@@ -15,6 +17,10 @@ from nemoserve.families.settings.unsupported import refuse_other_models
 from nemoserve.json_types import JsonObject
 
 _PLAINEST_FAMILY = "llama"
+_REWARD_BIAS_NOTE = (
+    "vLLM gives this reward model's exact scores. The classes of transformers have no bias in their head, so if you "
+    "load the folder there, add `score.bias` to their scores."
+)
 
 
 def read_model(
@@ -26,6 +32,8 @@ def read_model(
     """
     refuse_other_models(config)
     config.stack.imply_settings(config)
+    if is_reward_class(config.model_class):
+        imply_reward_settings(config)
     code = read_model_code(config)
     unknown_code = [piece for piece in code if not _is_known(piece, config)]
     vouched_family = named_family(model_type) if model_type and unknown_code else None
@@ -41,6 +49,7 @@ def read_model(
 
 def choose_family(model: Architecture, config: TrainingConfig, model_type: str | None) -> Family:
     """Return the family that the user named, or else detect one. Either way it can express the model exactly."""
+    nearest = _nearest_standard_family(model, read_model_code(config))
     if model_type:
         family = named_family(model_type)
         if inexpressible := family.cannot_express(model):
@@ -49,9 +58,13 @@ def choose_family(model: Architecture, config: TrainingConfig, model_type: str |
                 f"detected.{_advice(family, inexpressible)}"
             )
     else:
-        family = _detect_family(model, read_model_code(config))
+        family = _nearest_or_last_resort(model, config, nearest)
+    if not family.is_standard:
+        family = family.with_prompt_habits_of(nearest)
     _require_context_within_yarn(family.hf_config(model))
     config.choose("family", family.name, "given" if model_type else "detected")
+    if model.reward and family.is_standard:
+        config.note(_REWARD_BIAS_NOTE)
     for note in family.notes(model):
         config.note(note)
     return family
@@ -70,18 +83,32 @@ def _require_context_within_yarn(hf_config: JsonObject) -> None:
         )
 
 
-def _detect_family(model: Architecture, code: list[Code]) -> Family:
-    def distance(family: Family) -> tuple[int, bool, bool]:
-        """Of the families that fit equally well, the one that the code is named after wins, and then the plainest."""
-        return len(family.cannot_express(model)), not _is_named_by(family, code), family.name != _PLAINEST_FAMILY
+def _nearest_standard_family(model: Architecture, code: list[Code]) -> Family:
+    def distance(family: Family) -> tuple[int, bool, bool, bool]:
+        """Of the families that fit equally well, the one that the code is named after wins.
 
-    nearest = min(FAMILIES.values(), key=distance)
-    if inexpressible := nearest.cannot_express(model):
+        Next counts the norm, which tells the older GPTs from Llama's kin, and then being the plainest.
+        """
+        has_other_norm = model.norm.kind not in family.allowed_traits["normalization"]
+        is_named = _is_named_by(family, code)
+        return len(family.cannot_express(model)), not is_named, has_other_norm, family.name != _PLAINEST_FAMILY
+
+    return min((family for family in FAMILIES.values() if family.is_standard), key=distance)
+
+
+def _nearest_or_last_resort(model: Architecture, config: TrainingConfig, nearest: Family) -> Family:
+    inexpressible = nearest.cannot_express(model)
+    if not inexpressible:
+        return nearest
+    shortfall = f"The nearest, {nearest.name}, cannot express {'; '.join(inexpressible)}."
+    advice = _advice(nearest, inexpressible)
+    if beyond_the_last_resort := megatron_gpt.FAMILY.cannot_express(model):
         raise UnsupportedError(
-            f"This model is of no supported family. The nearest, {nearest.name}, cannot express "
-            f"{'; '.join(inexpressible)}. If the record is wrong, use `--set`.{_advice(nearest, inexpressible)}"
+            f"This model is of no supported family. {shortfall} nemoserve's own class cannot express "
+            f"{'; '.join(beyond_the_last_resort)}. If the record is wrong, use `--set`.{advice}"
         )
-    return nearest
+    config.note(f"No standard class computes this model. {shortfall}{advice}")
+    return megatron_gpt.FAMILY
 
 
 def _advice(family: Family, inexpressible: list[str]) -> str:

@@ -21,7 +21,7 @@ _LAYER = "transformer.h.{layer}"
 _LAYER_NAME = "megatron_falcon_gpt"
 _TWO_NORMS = "mcore_customization_config.new_decoder_architecture"
 _PARALLEL = "mcore_customization_config.parallel_attention"
-_TRAIT = f"attention beside the MLP (name: {_LAYER_NAME})"
+PARALLEL_LAYER = f"attention beside the MLP (name: {_LAYER_NAME})"
 _IS_FALCON = "falcon_layer"
 _MLP_WIDTH_IN_VLLM = 4  # Times the hidden size.
 
@@ -48,7 +48,7 @@ class ParallelLayer(OwnSettings):
         return cls(has_two_norms=False)
 
     def traits(self) -> Traits:
-        return {_TRAIT: True}
+        return {PARALLEL_LAYER: True}
 
 
 def _tensor_table(model: Architecture) -> list[Rule]:
@@ -87,14 +87,14 @@ def _notes(model: Architecture) -> list[str]:
         return []
     return [
         f"vLLM's Falcon loads only an MLP of {_MLP_WIDTH_IN_VLLM} times the hidden size, and this one has "
-        f"{model.mlp.size}. transformers runs the model."
+        f"{model.mlp.size}. transformers runs the model. To serve it, use the model type megatron_gpt."
     ]
 
 
 FAMILY = Family(
     name="falcon",
     hf_class="FalconForCausalLM",
-    allowed_traits={"normalization": ("layernorm",), "activation": ("gelu",), _TRAIT: ALWAYS},
+    allowed_traits={"normalization": ("layernorm",), "activation": ("gelu",), PARALLEL_LAYER: ALWAYS},
     notes=_notes,
     own_settings=(ParallelLayer,),
     own_code=OwnCode(_LAYER_NAME, lambda config: config.imply(_IS_FALCON, True)),

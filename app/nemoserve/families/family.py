@@ -1,8 +1,9 @@
 """What a model family consists of."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from nemoserve.checkpoint.reward import RewardHead
 from nemoserve.checkpoint.training_config import TrainingConfig
 from nemoserve.families.rules import Rule
 from nemoserve.families.settings.architecture import Architecture, OwnSettings
@@ -26,6 +27,7 @@ class Family:
 
     name: str  # Hugging Face's `model_type`.
     hf_class: str
+    is_standard: bool = True  # Whether transformers and vLLM have the class. If not, it is the last resort.
     # A trait that is not listed must be false. Each entry has to hold in both transformers and vLLM.
     allowed_traits: AllowedTraits
     # Further things that the class cannot express, each with whether the model has it.
@@ -71,6 +73,14 @@ class Family:
         ]
         return faults or [limit for limit, is_hit in self.limits(model).items() if is_hit]
 
+    def with_prompt_habits_of(self, other: "Family") -> "Family":
+        return replace(
+            self,
+            adds_bos=other.adds_bos,
+            follows_tokenizer_on_bos=other.follows_tokenizer_on_bos,
+            optional_tokens=other.optional_tokens,
+        )
+
     def hf_config(self, model: Architecture) -> JsonObject:
         """Describe a model as `config.json` does, but for the keys that depend on its tokenizer and its dtype."""
         config = {
@@ -89,5 +99,15 @@ class Family:
             "rope_theta": model.positions.base,
             "rope_scaling": model.positions.scaling,
             **self.own_config(model),
+            **(self._reward_config(model.reward) if model.reward else {}),
         }
         return {key: value for key, value in config.items() if key not in self.omitted_config_keys}
+
+    def _reward_config(self, head: RewardHead) -> JsonObject:
+        """vLLM makes such a class from the one that generates, by adding a head that reads the last token."""
+        labels = ["reward"] if head.scores == 1 else [f"attribute_{number}" for number in range(head.scores)]
+        return {
+            "architectures": [self.hf_class.replace("ForCausalLM", "ForSequenceClassification")],
+            "id2label": {str(number): label for number, label in enumerate(labels)},
+            "problem_type": "regression",  # The scores stay raw, with no sigmoid or softmax.
+        }

@@ -44,6 +44,7 @@ FAMILY = Family(
     hf_class="LlamaForCausalLM",
     allowed_traits={
         **LLAMA_LIKE,
+        "a reward head": EITHER,
         "add_bias_linear": EITHER,
         "bidirectional attention": EITHER,
         "heads that do not divide hidden_size": NEVER,

@@ -26,6 +26,7 @@ FAMILY = Family(
     name="nemotron",
     hf_class="NemotronForCausalLM",
     allowed_traits={
+        "a reward head": EITHER,
         **ANY_HEAD_SIZE,
         "normalization": ("layernorm",),
         "activation": ("relu2",),

@@ -21,7 +21,7 @@ from nemoserve.families.traits import (
 from nemoserve.json_types import JsonObject
 
 _EPSILON_IN_VLLM = 1e-5
-_WIDE_NORMS = "qk_layernorm_over_all_heads"
+WIDE_NORMS = "qk_layernorm_over_all_heads"
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class WideQkNorms(OwnSettings):
 
     @classmethod
     def read(cls, config: TrainingConfig, layers: Sequence[Layer]) -> Self | None:
-        return cls() if config.get(flag, _WIDE_NORMS, default=None) else None
+        return cls() if config.get(flag, WIDE_NORMS, default=None) else None
 
     def traits(self) -> Traits:
-        return {_WIDE_NORMS: True}
+        return {WIDE_NORMS: True}
 
 
 def _tensor_table(model: Architecture) -> list[Rule]:
@@ -65,12 +65,12 @@ FAMILY = Family(
         **SOFTMAX_ROUTING,
         "kv_channels other than hidden_size / heads": NEVER,
         "qk_layernorm": ALWAYS,
-        _WIDE_NORMS: ALWAYS,
+        WIDE_NORMS: ALWAYS,
         "moe_router_pre_softmax": ALWAYS,  # vLLM never renormalises.
     },
     limits=_limits,
     own_settings=(WideQkNorms,),
-    own_code=OwnCode(rf"{BRIDGE}olmoe\.\w+\.olmoe_layer_spec", lambda config: config.imply(_WIDE_NORMS, True)),
+    own_code=OwnCode(rf"{BRIDGE}olmoe\.\w+\.olmoe_layer_spec", lambda config: config.imply(WIDE_NORMS, True)),
     presets=nvidia_classes("OlMoE"),
     tensor_table=_tensor_table,
     can_tie_embeddings=False,

@@ -3,18 +3,25 @@
 A refusal prints their names, so they are named as a user would look for them in the training config.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from nemoserve.families.settings.architecture import Architecture, Traits
 from nemoserve.families.settings.experts import GROUP_SCORE, Experts
 from nemoserve.families.settings.layers import Part
 
 # For each trait, the values that a family can express.
-AllowedTraits = Mapping[str, tuple[bool | str, ...]]
+AllowedTraits = Mapping[str, Container[bool | str]]
+
+
+class _AnyValue:
+    def __contains__(self, value: object) -> bool:
+        return True
+
 
 ALWAYS = (True,)
 NEVER = (False,)
 EITHER = (False, True)
+ANY_VALUE = _AnyValue()
 ANY_GELU = ("gelu", "gelu_pytorch_tanh")
 
 # What a family allows unless it says otherwise. Any other trait must be false.
@@ -34,7 +41,7 @@ LLAMA_LIKE: AllowedTraits = {
 # Experts that are weighed by a softmax, as Mixtral's are.
 SOFTMAX_ROUTING: AllowedTraits = {"num_moe_experts": ALWAYS, "moe_router_score_function": ("softmax",)}
 # Experts that are weighed by sigmoids and chosen with a bias, as DeepSeek V3's are.
-SIGMOID_ROUTING: AllowedTraits = {
+SIGMOID_ROUTING: Mapping[str, tuple[bool | str, ...]] = {
     "num_moe_experts": ALWAYS,
     "moe_router_score_function": ("sigmoid",),
     "moe_router_enable_expert_bias": ALWAYS,
@@ -58,6 +65,7 @@ def traits_of(model: Architecture) -> Traits:
         "gated_linear_unit": model.mlp.gated,
         "add_bias_linear": model.linear_bias,
         "hybrid_layer_pattern": any(len(layer) == 1 for layer in model.layers),
+        "a reward head": model.reward is not None,
         **own_traits,
         **(_expert_traits(model, model.experts) if model.experts else {}),
         **_attention_traits(model),
@@ -86,6 +94,7 @@ def _position_traits(model: Architecture) -> Traits:
         "position_embedding_type": positions.kind,
         "rotary_percent below 1": positions.fraction != 1,
         "rotary_interleaved": positions.interleaved,
+        "no_rope_freq": bool(positions.layers_without_rope),
         "rope scaling": positions.scaling["rope_type"] if positions.scaling else False,
     }
 

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nemoserve.adapters.base import AdapterBase
-from nemoserve.adapters.lora import Lora
 from nemoserve.adapters.merging import plan_merge
 from nemoserve.adapters.planning import AdapterPlan, plan_adapter
 from nemoserve.checkpoint.accounting import refuse_unused_overrides
@@ -44,7 +43,7 @@ class ConversionJob:
         if self.base is not None:
             adapter_plan = _plan_adapter_of(self.base, self.source, options, scratch)
             if not for_listing:
-                _require_finite(adapter_plan.lora, options.dtype or "float32")
+                _require_finite(adapter_plan, options.dtype or "float32")
             return adapter_plan
         model_plan = plan_model(self.source, options, scratch, for_listing=for_listing)
         if self.merge is None:
@@ -83,7 +82,7 @@ def _plan_adapter_of(
     return plan
 
 
-def _require_finite(lora: Lora, dtype: str) -> None:
+def _require_finite(plan: AdapterPlan, dtype: str) -> None:
     from nemoserve.adapters.values import require_finite  # It needs NumPy, which `inspect` does without.
 
-    require_finite(lora, dtype)
+    require_finite(plan.adapter, dtype)

@@ -38,6 +38,7 @@ _LOCAL_KEYS = (
     "harmless_settings",
     "image_processor",
     "merge",
+    "adapt_experts",
     "weight_storage",
     "device",
     "dtype",
@@ -94,7 +95,7 @@ class LocalModel:
         for name in args.adapters:
             self.adapters[name], rank = converter.convert(name)
             ranks.append(rank)
-        return max(ranks)
+        return max(1, *ranks)
 
     async def start(self) -> None:
         """What blocks is done in threads, so that the caller's event loop goes on."""

@@ -20,6 +20,7 @@ from nemoserve.background import keep_running
 from nemoserve.checkpoint.source import CheckpointSource
 from nemoserve.config import ModelArgs, cache_root
 from nemoserve.conversion.cache import Cache
+from nemoserve.engine.adapter_kinds import as_served
 from nemoserve.engine.model_folder import adapter_dtype
 from nemoserve_ray.metrics import ConversionMetrics
 from nemoserve_ray.model.adapter_feed import AdapterFeed, Revision, Snapshot
@@ -61,7 +62,7 @@ class Converter:
         self._leases = [cache.lease(folder)]
         if max_rank is None:
             return
-        base = AdapterBase.from_folder(folder)
+        base = as_served(AdapterBase.from_folder(folder), args)
         adapters_folder = cache.adapters_folder(name, base.fingerprint)
         self._leases.append(cache.lease(adapters_folder))
         store = _CountingStore(metrics, adapters_folder, base, max_rank, adapter_dtype(args, folder, base))

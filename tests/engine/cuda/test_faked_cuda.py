@@ -108,6 +108,27 @@ def test_experts_and_hybrids_start_at_tp2(on_cuda, name):
     assert_starts(on_cuda(probes.start, spec_of(args), GPUS_A_NODE), args)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"checkpoint": str(Reference("nemo2-llama-nemotron-nas").path), "quantization": "fp8"},
+        {"checkpoint": str(Reference("nemo2-mixtral-presoftmax").path), "adapter_dir": "/adapters"},
+        {"checkpoint": str(Reference("nemo1-nemotron-reward-tp2").path)},
+        {"checkpoint": str(ZARR.path), "adapter_dir": "/adapters", "pipeline_parallel_size": 2},
+        {
+            "checkpoint": str(Reference("bridge-qwen3-moe-ep2").path),
+            "adapter_dir": "/adapters",
+            "adapt_experts": True,
+        },
+    ],
+    ids=["own class in fp8", "own class with experts", "reward", "p-tuning", "LoRA on experts"],
+)
+def test_the_rarer_kinds_of_model_start_at_tp2(on_cuda, settings):
+    args = ModelArgs(tensor_parallel_size=2, **settings)
+    assert_starts(on_cuda(probes.start, spec_of(args), GPUS_A_NODE), args)
+
+
 def shipped_configs():
     """The text of each serve config that the project ships, by where it is."""
     configs = {}

@@ -73,6 +73,11 @@ class NeMo1(TrainingStack):
         config.peek("mcore_gpt")
 
     def refuse_other_models(self, config: "TrainingConfig") -> None:
+        if config.model_class.endswith(".MegatronGPTCriticModel"):
+            raise UnsupportedError(
+                "This is a critic from PPO, which gives a value for each token. Serve the reward model that it "
+                "started from."
+            )
         if config.model_class and not _GPT_CLASS.search(config.model_class):
             raise UnsupportedError(
                 f"{config.model_class} is not supported. Of NeMo 1's models, only MegatronGPTModel's kin are."

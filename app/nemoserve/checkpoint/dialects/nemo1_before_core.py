@@ -19,7 +19,7 @@ _SETTINGS = frozenset(
     lora_weight_tying make_vocab_size_divisible_by max_position_embeddings mcore_gpt normalization num_attention_heads
     num_layers num_query_groups openai_gelu pipeline_model_parallel_size position_embedding_type preprocessor
     rotary_base rotary_percent seq_len_interpolation_factor seq_length
-    share_embeddings_and_output_weights tensor_model_parallel_size
+    share_embeddings_and_output_weights tensor_model_parallel_size apply_query_key_layer_scaling use_flash_attention
     """.split()
 )
 _KEYS = {

@@ -112,7 +112,7 @@ def sections_of(document: JsonObject, *names: str) -> JsonObject:
 
 
 def keys_of_class(config_class: object) -> Mapping[str, tuple[str, ...]]:
-    """Of NVIDIA's classes, only those of Llama 3.1 and 3.2 have keys of their own for RoPE scaling."""
+    """Of NVIDIA's classes, only those built on Llama 3.1 have keys of their own for RoPE scaling."""
     name = config_class if isinstance(config_class, str) else ""
     is_nvidias = name.startswith(("nemo.", "megatron."))
-    return {} if is_nvidias and not re.search(r"\.Llama3[12]\w*$", name) else _LLAMA_3_1_KEYS
+    return {} if is_nvidias and not re.search(r"\.Llama(3[123]|NemotronHeterogeneous)\w*$", name) else _LLAMA_3_1_KEYS

@@ -141,8 +141,6 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "apply_residual_connection_post_layernorm": (False,),
     "enable_mhc_connections": (False,),
     "heterogeneous_block_specs": (False,),
-    # NeMo 2 records the layers' shapes here and leaves heterogeneous_block_specs false.
-    "heterogeneous_layers_config_encoded_json": ("",),
     "heterogeneous_layers_config_path": ("",),
     "hybrid_layer_config_list": (),
     "moe_apply_probs_on_input": (False,),

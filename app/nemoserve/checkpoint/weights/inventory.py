@@ -52,7 +52,7 @@ class Inventory:
 
     def drop_if_training_state(self, key: str) -> bool:
         """If `key` cannot be a weight, note it as dropped and return True. It should then never be read."""
-        if "language_model.encoder." in key:
+        if "language_model.encoder." in key or "language_model.adapter_layer." in key:
             self.predates_megatron_core = True
         reason = reason_to_drop(key)
         if reason is None:

@@ -29,11 +29,13 @@ _LAYER_NUMBER = re.compile(r"(?<=coder\.layers\.)\d+(?=\.)")
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 # What tensor parallelism splits, and along which axis. All else is the same on every rank.
 _GATED = re.compile(r"(linear_fc1|lora_hto4h_adapter\.linear_out)\.(weight|bias)$")
-_SPLIT_BY_COLUMNS = re.compile(r"(linear_proj|linear_fc2|lora_(dense_attention|4htoh)_adapter\.linear_in)\.weight$")
+_SPLIT_BY_COLUMNS = re.compile(
+    r"(linear_proj|linear_fc2|lora_(dense_attention|4htoh)_adapter\.linear_in|ptuning_adapter\.second)\.weight$"
+)
 # For the other adapters' `linear_in`, the rows are the LoRA rank.
 _SPLIT_BY_ROWS = re.compile(
     r"(word_embeddings|output_layer|linear_(qkv|fc1|up|in|out|q_proj|q_up_proj|kv_up_proj))\.(weight|bias)$"
-    r"|softmax_offset$"
+    r"|ptuning_adapter\.first\.(weight|bias)$|softmax_offset$"
 )
 _STATE_SPACE_TENSOR = re.compile(r"\.in_proj\.weight$")
 

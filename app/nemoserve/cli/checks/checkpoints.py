@@ -19,6 +19,7 @@ from nemoserve.conversion.options import (
     require_options_suit_hugging_face,
     resolve_options,
 )
+from nemoserve.engine.adapter_kinds import as_served
 from nemoserve.engine.model_folder import conversion_options
 from nemoserve.engine.options import lora_options
 from nemoserve.engine.sizing.model_shape import ModelShape
@@ -38,7 +39,7 @@ class CheckpointFacts:
     shape: ModelShape | None = None
     why_no_shape: str = f"it was not read; {_CHECKED_LATER}"
     adapter_base: AdapterBase | None = None  # The layers and shapes that its adapters must match.
-    only_generates: bool = False  # True if it is known not to be an embedder or a reranker.
+    only_generates: bool = False  # True if it is known to do nothing but generate text.
 
 
 def check_checkpoint(args: ModelArgs, target: Target, findings: Findings) -> CheckpointFacts:
@@ -141,7 +142,7 @@ def check_adapters(args: ModelArgs, checkpoint: CheckpointFacts, target: Target,
             continue
         try:
             max_rank = lora_options(args, checkpoint.shape)["max_lora_rank"]
-            plan_adapter(source, checkpoint.adapter_base, ConversionOptions(), max_rank=max_rank)
+            plan_adapter(source, as_served(checkpoint.adapter_base, args), ConversionOptions(), max_rank=max_rank)
         except NemoserveError as error:
             _report_refused(f"adapters.{name}", error, findings)
 

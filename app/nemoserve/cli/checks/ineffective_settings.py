@@ -38,6 +38,8 @@ def _ignored_keys(args: ModelArgs, device: Device, only_generates: bool) -> dict
         reasons["devices_per_node"] = "on a model with one worker"
     elif device == "neuron":
         reasons["devices_per_node"] = "on neuron, where a replica is always on one node"
+    if not args.has_adapters:
+        reasons["adapt_experts"] = "without adapters or an adapter_dir"
     if not args.adapter_dir:
         reasons["max_adapter_bytes"] = "without an adapter_dir, since it limits uploads"
     may_be_run_as_embedder = "runner" in args.engine or "convert" in args.engine

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from nemoserve.adapters.base import AdapterBase
-from nemoserve.adapters.peft import PROMPT_FILE
+from nemoserve.adapters.peft import PROMPT_FILE, has_virtual_tokens
 from nemoserve.checkpoint.prompts import PromptFormat
 from nemoserve.engine.adapter_pool import AdapterLoader, AdapterPool
 from nemoserve.engine.options import EngineSpec
@@ -18,7 +18,15 @@ from nemoserve.errors import ReplicaLostError
 from nemoserve.json_types import JsonObject
 from nemoserve.protocol.calls import AdapterRef
 
-_CACHED_PROMPT_FORMATS = 1024
+_CACHED_DESCRIPTIONS = 1024
+_LOADED_VIRTUAL_TABLES = 512  # They are small, and take no slot in a batch.
+
+
+class _Description(NamedTuple):
+    """What must be known of an adapter before it is loaded."""
+
+    prompt_format: PromptFormat
+    has_virtual_tokens: bool
 
 
 class PreparedRequest(NamedTuple):
@@ -36,30 +44,36 @@ class AdapterRequests:
     def __init__(self, loader: AdapterLoader, spec: EngineSpec) -> None:
         base = AdapterBase.from_folder(spec.folder)
         tokenizer = base.tokenizer
-        self._base_fingerprint = base.fingerprint
+        self._base_fingerprint = (base.with_experts() if spec.adapts_experts else base).fingerprint
         self._missing_bos_id = None if tokenizer.adds_bos else tokenizer.role_id("bos_token")
         self._special_tokens = {content for content, token in tokenizer.added.items() if token["special"]}
-        self._prompt_formats: LRUCache[str, PromptFormat] = LRUCache(_CACHED_PROMPT_FORMATS)
+        self._descriptions: LRUCache[str, _Description] = LRUCache(_CACHED_DESCRIPTIONS)
         # The engine has room for one more than the pool, which loads a newcomer before it evicts.
-        self.pool = AdapterPool(loader, spec.options["max_loras"], spec.options["max_cpu_loras"] - 1)
+        self._lora_pool = AdapterPool(loader, spec.options["max_loras"], spec.options["max_cpu_loras"] - 1)
+        self._virtual_pool = AdapterPool(loader, _LOADED_VIRTUAL_TABLES, _LOADED_VIRTUAL_TABLES)
 
     @asynccontextmanager
     async def prepare(self, adapter: AdapterRef, body: JsonObject) -> AsyncIterator[PreparedRequest]:
         """The adapter stays loaded until the block ends."""
         if adapter.base_fingerprint != self._base_fingerprint:
             raise ReplicaLostError("the replica still runs a base that this adapter was not checked against")
-        prompt_format = await self._prompt_format(adapter.folder)
-        async with self.pool.hold(adapter.version, Path(adapter.folder)) as was_loaded:
+        description = await self._description(adapter.folder)
+        pool = self._virtual_pool if description.has_virtual_tokens else self._lora_pool
+        async with pool.hold(adapter.version, Path(adapter.folder)) as was_loaded:
             # vLLM tells adapters apart by name, in a batch and in the prefix cache, so the name is the version.
-            yield self._apply_format(body | {"model": adapter.version}, prompt_format, was_loaded)
+            yield self._apply_format(body | {"model": adapter.version}, description.prompt_format, was_loaded)
 
-    async def _prompt_format(self, folder: str) -> PromptFormat:
-        prompt_format: PromptFormat | None = self._prompt_formats.get(folder)
-        if prompt_format is None:
+    async def free_idle(self) -> None:
+        await self._lora_pool.free_idle()
+        await self._virtual_pool.free_idle()
+
+    async def _description(self, folder: str) -> _Description:
+        description: _Description | None = self._descriptions.get(folder)
+        if description is None:
             # A shared disk may stall, and every stream of the replica is on this loop.
-            prompt_format = await asyncio.to_thread(_read_prompt_format, folder)
-            self._prompt_formats[folder] = prompt_format
-        return prompt_format
+            description = await asyncio.to_thread(_describe, folder)
+            self._descriptions[folder] = description
+        return description
 
     def _apply_format(self, body: JsonObject, prompt_format: PromptFormat, was_loaded: bool) -> PreparedRequest:
         """What the client chose for itself is left as it is."""
@@ -91,8 +105,9 @@ def _has_text_prompt(body: JsonObject) -> bool:
     return isinstance(prompt, str)
 
 
-def _read_prompt_format(folder: str) -> PromptFormat:
+def _describe(folder: str) -> _Description:
     try:
-        return PromptFormat.from_json(json.loads(Path(folder, PROMPT_FILE).read_bytes()))
+        prompt_format = PromptFormat.from_json(json.loads(Path(folder, PROMPT_FILE).read_bytes()))
+        return _Description(prompt_format, has_virtual_tokens(Path(folder)))
     except OSError as error:
         raise ReplicaLostError(f"its node cannot read {folder}: {error.strerror}; `cache_dir` must be shared") from None

@@ -17,10 +17,20 @@ from nemoserve.engine.requests.bodies import (
     why_not_resumable,
     with_stops,
 )
-from nemoserve.engine.requests.pooling import POOLING_PATHS, PoolingInputs, recorded_prefixes
+from nemoserve.engine.requests.pooling import (
+    POOLING_PATHS,
+    PoolingInputs,
+    needs_tokenizing,
+    recorded_prefixes,
+    with_chats_as_token_ids,
+)
 from nemoserve.errors import RefusedError, ReplicaLostError
 from nemoserve.json_types import JsonObject
-from nemoserve.protocol.calls import INFERENCE_PATHS, AdapterRef, Call, Frame
+from nemoserve.protocol.calls import INFERENCE_PATHS, AdapterRef, Call, Frame, whole_answer
+from nemoserve.protocol.completions import require_success
+
+# vLLM would also score pairs of texts with a reward model, by joining them in a way that it was not trained on.
+_REWARD_PATHS = ("/classify", "/pooling", "/tokenize", "/detokenize")
 
 
 class RequestHandler:
@@ -32,9 +42,10 @@ class RequestHandler:
         self._base_stops = _read_stop_strings(spec.folder)
         self._trusts_templates = spec.trusts_templates
         prefixes = recorded_prefixes(spec.folder) | spec.input_prefixes
-        formats_chats = engine.has_chat_template and not spec.is_reranker
-        self._pooling = PoolingInputs(prefixes, formats_chats)
-        self._adapters = AdapterRequests(engine, spec) if spec.options.get("enable_lora") else None
+        formats_chats = engine.has_chat_template and spec.task != "rerank"  # A reranker's template is for pairs.
+        self._pooling = PoolingInputs(prefixes, formats_chats, needs_chat_template=spec.task == "reward")
+        self._routes = [path for path in engine.routes if spec.task != "reward" or path in _REWARD_PATHS]
+        self._adapters = AdapterRequests(engine, spec) if spec.has_adapters else None
 
     async def answer(self, call: Call) -> AsyncGenerator[Frame, None]:
         """Yield the answer in frames. Closing the generator aborts the request."""
@@ -44,6 +55,8 @@ class RequestHandler:
         body = self._pooling.prepare(client_body) if call.path in POOLING_PATHS else client_body
         async with self._prepare_for_adapter(call.adapter, body) as prepared:
             body = self._body_with_stops(call.path, prepared)
+            if needs_tokenizing(call.path, body):
+                body = await with_chats_as_token_ids(body, self._tokenize)
             if body is not client_body:
                 call = call._replace(body=orjson.dumps(body))
             not_resumable = self._engine.not_resumable or why_not_resumable(client_body)
@@ -64,13 +77,19 @@ class RequestHandler:
 
     async def free_idle_adapters(self) -> None:
         if self._adapters:
-            await self._adapters.pool.free_idle()
+            await self._adapters.free_idle()
+
+    async def _tokenize(self, body: JsonObject) -> list[int]:
+        call = AsgiCall(Call("/tokenize", orjson.dumps(body), "tokenize"), self._engine_identity, None, None)
+        status, answer = await whole_answer(call.frames(self._engine.app))
+        token_ids: list[int] = require_success(orjson.loads(answer), status)["tokens"]
+        return token_ids
 
     def _require_call_suits_engine(self, call: Call) -> None:
         if call.resumption and call.resumption.engine_identity != self._engine_identity:
             raise ReplicaLostError("the replica that took over serves other weights")
-        if call.path in INFERENCE_PATHS and call.path not in self._engine.routes:
-            message = f"The model does not answer {call.path}. Its routes are: {', '.join(self._engine.routes)}."
+        if call.path in INFERENCE_PATHS and call.path not in self._routes:
+            message = f"The model does not answer {call.path}. Its routes are: {', '.join(self._routes)}."
             raise RefusedError(message, 400, "unsupported_task")
 
     def _require_acceptable_body(self, body: JsonObject) -> None:

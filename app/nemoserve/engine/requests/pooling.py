@@ -4,7 +4,7 @@ NVIDIA's `input_type` chooses a prefix such as "query: " for the text, and its `
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeGuard
@@ -17,6 +17,14 @@ POOLING_PATHS = ("/v1/embeddings", "/pooling", "/classify")
 _INPUT_TYPES = ("query", "passage")
 _TRUNCATION_SIDES = {"NONE": None, "START": "left", "END": "right"}
 _TO_THE_CONTEXT_LENGTH = -1  # As a value of vLLM's `truncate_prompt_tokens`.
+_CHAT_FORMATTING = frozenset(
+    """messages add_generation_prompt add_special_tokens chat_template chat_template_kwargs
+    continue_final_message""".split()
+)
+_NO_TEMPLATE = (
+    "The model has no chat template, and its scores depend on the format that it was trained with. Send `input` as "
+    "text in that format, or give the model a template as `engine.chat_template`."
+)
 
 _Conversation = list[JsonObject]
 
@@ -35,6 +43,7 @@ class PoolingInputs:
 
     prefixes: Mapping[str, str]  # By `input_type`.
     has_chat_template: bool
+    needs_chat_template: bool = False  # Whether chat messages are refused without one, as opposed to joined.
 
     def prepare(self, request: JsonObject) -> JsonObject:
         """Returns a rewritten copy, or the very same object if there is nothing to rewrite."""
@@ -50,6 +59,8 @@ class PoolingInputs:
         input_key = "messages" if body.get("messages") is not None else "input"
         has_template = self.has_chat_template or body.get("chat_template")
         if is_chat(body.get(input_key)) and not has_template:
+            if self.needs_chat_template:
+                raise _invalid_input(_NO_TEMPLATE)
             body["input"] = _chat_as_text(body.pop(input_key))
             input_key = "input"
         if prefix := self.prefixes.get(input_type):
@@ -62,6 +73,20 @@ def is_chat(value: object) -> bool:
     if not isinstance(value, list) or not value:
         return False
     return isinstance(value[0], dict) or is_chat(value[0])
+
+
+def needs_tokenizing(path: str, body: JsonObject) -> bool:
+    """Of vLLM's routes, only that for embeddings takes several chats at once."""
+    return path in ("/pooling", "/classify") and _is_list_of_conversations(body.get("messages"))
+
+
+async def with_chats_as_token_ids(
+    body: JsonObject, tokenize: Callable[[JsonObject], Awaitable[list[int]]]
+) -> JsonObject:
+    formatting = {key: value for key, value in body.items() if key in _CHAT_FORMATTING}
+    formatting = {"model": body.get("model"), "add_generation_prompt": False} | formatting
+    token_ids = [await tokenize(formatting | {"messages": chat}) for chat in body["messages"]]
+    return {key: value for key, value in body.items() if key not in _CHAT_FORMATTING} | {"input": token_ids}
 
 
 def _truncation_fields(truncate: object) -> JsonObject:

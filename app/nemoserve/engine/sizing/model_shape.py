@@ -12,6 +12,7 @@ from nemoserve.conversion.manifest import read_manifest
 from nemoserve.engine.sizing.kv_cache import SPARE_TOKENS, KvCache
 from nemoserve.engine.sizing.layer_memory import CacheKind, LayerMemory, first_size
 from nemoserve.errors import CheckpointError, ConfigError
+from nemoserve.families.megatron_gpt.config import MODEL_TYPE as OWN_MODEL_TYPE
 from nemoserve.json_types import JsonObject
 
 _FP8_BYTES = 1
@@ -37,6 +38,8 @@ class ModelShape:
     dtype: str
     weight_bytes: int
     hidden_size: int = 0
+    expert_features: int = 0  # The inputs and outputs of all the linear layers of one layer's experts.
+    model_type: str = ""
     memory: LayerMemory | None = None  # Without it, every layer attends to all tokens.
 
     @classmethod
@@ -57,6 +60,8 @@ class ModelShape:
             dtype=config.get("dtype") or config.get("torch_dtype") or "float32",
             weight_bytes=weight_bytes,
             hidden_size=hidden_size,
+            expert_features=_expert_features(config, hidden_size),
+            model_type=str(config.get("model_type")),
             memory=memory,
         )
 
@@ -96,6 +101,8 @@ class ModelShape:
         # A linear layer's pair of matrices has rank * (inputs + outputs) numbers.
         attention_features = 4 * self.hidden_size + 2 * (self.heads + self.kv_groups) * self.head_size  # Q, K, V, O.
         mlp_features = 3 * (self.hidden_size + self.ffn_size)  # Gate, up and down.
+        if args.adapt_experts:
+            mlp_features += self.expert_features
         stage_layers = math.ceil(self.layers / args.pipeline_parallel_size)
         return stage_layers * rank * (attention_features + mlp_features) * _bytes_per_number(args.dtype)
 
@@ -123,6 +130,13 @@ class ModelShape:
             problems.append(
                 f"args.device: the model has a sliding window of {self.window} tokens, and the Neuron plugin is not "
                 f"known to apply one to this family. Set max_model_len to {self.window} or less, or use cuda."
+            )
+        if device == "neuron" and self.model_type == OWN_MODEL_TYPE:
+            problems.append("args.device: the Neuron plugin runs only its own model classes. Use cuda or cpu.")
+        if device != "cuda" and args.adapt_experts:
+            problems.append(
+                "args.adapt_experts: only on a GPU does vLLM apply LoRA to experts. Leave it out, and "
+                "give such an adapter as the model's `merge`."
             )
         if problems:
             raise ConfigError("\n".join(problems))
@@ -155,6 +169,11 @@ class ModelShape:
         # Where there are more workers than KV groups, each group is copied to several.
         groups_fit = self.kv_groups % workers == 0 or workers % self.kv_groups == 0
         return groups_fit and self.heads % workers == 0 and self.ffn_size % workers == 0
+
+
+def _expert_features(config: JsonObject, hidden_size: int) -> int:
+    experts = first_size(config, "num_local_experts", "n_routed_experts", "num_experts")
+    return experts * 3 * (hidden_size + first_size(config, "moe_intermediate_size", "intermediate_size"))
 
 
 def _stated_head_size(config: JsonObject) -> int:

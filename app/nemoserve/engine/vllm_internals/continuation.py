@@ -44,8 +44,7 @@ def generate_after(engine: AsyncLLM, request: GenerateRequest, answer_ids: list[
 
     prompt = {key: value for key, value in request.prompt.items() if key != "prompt"}  # That text lacks the answer.
     prompt["prompt_token_ids"] = request.prompt["prompt_token_ids"] + answer_ids
-    # This is vLLM's own method. The engine's override has already seen the request.
-    outputs: Outputs = AsyncLLM.generate(engine, prompt, params, request.request_id, **request.other_arguments)
+    outputs: Outputs = engine.generate_once(prompt, params, request.request_id, **request.other_arguments)
     return outputs
 
 

@@ -5,10 +5,13 @@ answer, so usage and finish reasons come out right.
 """
 
 from contextlib import aclosing
+from functools import cached_property
 
+from torch import Tensor
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 from vllm.inputs import EngineInput
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import RequestOutputCollector
@@ -18,6 +21,7 @@ from nemoserve.engine.vllm_internals.continuation import GenerateRequest, Output
 from nemoserve.engine.vllm_internals.merging import merge_when_busy
 from nemoserve.engine.vllm_internals.no_repeat import generate_without_repeats
 from nemoserve.engine.vllm_internals.sampler_limits import require_within_sampler_limits
+from nemoserve.engine.vllm_internals.virtual_tokens import with_virtual_tokens, within_context, without_virtual_tokens
 from nemoserve.protocol.sampling import ADD_BOS, NO_REPEAT_NGRAM_SIZE
 
 _GRAMMAR_DEAD_END = (
@@ -30,6 +34,11 @@ class ResumableLLM(AsyncLLM):
     """The engine behind vLLM's HTTP handlers. It shares a `Generation` with the `AsgiCall` of each request."""
 
     steps = 0  # How many outputs it has made. The watchdog takes this as a sign of life.
+
+    @cached_property
+    def virtual_tables(self) -> dict[str, Tensor]:
+        """The embeddings of each p-tuning adapter that is loaded, by the name of its `lora_request`."""
+        return {}
 
     def generate(
         self, prompt: EngineInput, sampling_params: SamplingParams, request_id: str, **kwargs: object
@@ -45,14 +54,30 @@ class ResumableLLM(AsyncLLM):
         bos_id = self._bos_id() if extra_args.get(ADD_BOS) else generation.bos_id
         if bos_id is not None:
             prompt = prompt | {"prompt_token_ids": [bos_id, *prompt["prompt_token_ids"]]}
+        if (table := self._virtual_table(kwargs)) is not None:
+            sampling_params = within_context(prompt, sampling_params, len(table), self.model_config.max_model_len)
 
         if generation.resume_from:
             outputs = self._resume(GenerateRequest(prompt, sampling_params, request_id, kwargs), generation.resume_from)
         elif ngram_size := extra_args.get(NO_REPEAT_NGRAM_SIZE):
             outputs = self._without_repeats(GenerateRequest(prompt, sampling_params, request_id, kwargs), ngram_size)
         else:
-            outputs = super().generate(prompt, sampling_params, request_id, **kwargs)
+            outputs = self.generate_once(prompt, sampling_params, request_id, **kwargs)
         return self._record_outputs(outputs, generation, sampling_params)
+
+    def generate_once(self, prompt: EngineInput, params: SamplingParams, request_id: str, **kwargs: object) -> Outputs:
+        """Makes one request of vLLM's own. An answer that is resumed, or has no repeats, is put together from such."""
+        table = self._virtual_table(kwargs)
+        if table is None:
+            outputs: Outputs = super().generate(prompt, params, request_id, **kwargs)
+            return outputs
+        kwargs["lora_request"] = None
+        outputs = super().generate(with_virtual_tokens(prompt, table), params, request_id, **kwargs)
+        return without_virtual_tokens(outputs, len(table))
+
+    def _virtual_table(self, arguments: dict[str, object]) -> Tensor | None:
+        adapter = arguments.get("lora_request")
+        return self.virtual_tables.get(adapter.lora_name) if isinstance(adapter, LoRARequest) else None
 
     async def add_request(self, *args: object, **kwargs: object) -> RequestOutputCollector:
         collector = await super().add_request(*args, **kwargs)

@@ -1,6 +1,7 @@
 """nemoserve's vLLM plugin, which vLLM runs in each of its processes.
 
-It adds the load format for `weight_storage: memory`, which converts the weights from the checkpoint as they load.
+It adds nemoserve's own model class, and the load format for `weight_storage: memory`, which converts the weights from
+the checkpoint as they load.
 """
 
 from collections.abc import Iterator
@@ -19,6 +20,19 @@ def register() -> None:
     """The plugin's entry point, which `pyproject.toml` names."""
     zero_kv_blocks_where_asked()
     _register_load_format()
+    _register_model_class()
+
+
+def _register_model_class() -> None:
+    from transformers import AutoConfig
+    from vllm import ModelRegistry
+
+    from nemoserve.engine.vllm_internals.megatron_gpt.config import MegatronGPTConfig
+    from nemoserve.families.megatron_gpt.config import CLASS_NAME, MODEL_TYPE
+
+    AutoConfig.register(MODEL_TYPE, MegatronGPTConfig, exist_ok=True)
+    # It is named and not imported, since importing vLLM's layers would start CUDA in this process.
+    ModelRegistry.register_model(CLASS_NAME, f"nemoserve.engine.vllm_internals.megatron_gpt.model:{CLASS_NAME}")
 
 
 def _register_load_format() -> None:

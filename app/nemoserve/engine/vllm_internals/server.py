@@ -8,7 +8,7 @@ import itertools
 import logging
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,12 +25,15 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.usage.usage_lib import UsageContext
 
+from nemoserve.adapters.peft import has_virtual_tokens
 from nemoserve.engine.interface import EngineProcess
+from nemoserve.engine.virtual_tables import read_virtual_table
 from nemoserve.engine.vllm_internals.command_line import parse_options
 from nemoserve.engine.vllm_internals.engine_config import engine_config
 from nemoserve.engine.vllm_internals.fit_context import let_answers_end_with_the_context
 from nemoserve.engine.vllm_internals.generation import ResumableLLM
 from nemoserve.engine.vllm_internals.statistics import LastStep, RayMetrics
+from nemoserve.engine.vllm_internals.virtual_tokens import refusing_clients_embeddings
 from nemoserve.errors import ArgumentError, RefusedError, ReplicaLostError
 from nemoserve.json_types import JsonObject
 from nemoserve.protocol.calls import INFERENCE_PATHS, EngineStats
@@ -41,7 +44,7 @@ let_answers_end_with_the_context()
 class VllmServer:
     """vLLM's engine and its OpenAI app. It is ready once it has been constructed and `start_app` has returned."""
 
-    def __init__(self, options: JsonObject) -> None:
+    def __init__(self, options: JsonObject, *, trusts_embeddings: bool) -> None:
         """Start the engine. This blocks and needs no event loop, so a thread may do it."""
         args = parse_options(options)
         if args.tool_parser_plugin:
@@ -58,14 +61,17 @@ class VllmServer:
         if is_in_ray_actor():
             stat_loggers.append(RayMetrics)
         config = engine_config(args)
-        self._engine = ResumableLLM(
-            config.vllm_config,
-            config.executor_class,
-            log_stats=not args.disable_log_stats,
-            log_requests=args.enable_log_requests,
-            usage_context=UsageContext.OPENAI_API_SERVER,
-            stat_loggers=stat_loggers,
-        )
+        model_config = config.vllm_config.model_config
+        self._takes_embeddings = model_config.enable_prompt_embeds and model_config.runner_type == "generate"
+        with nullcontext() if trusts_embeddings else refusing_clients_embeddings(model_config):
+            self._engine = ResumableLLM(
+                config.vllm_config,
+                config.executor_class,
+                log_stats=not args.disable_log_stats,
+                log_requests=args.enable_log_requests,
+                usage_context=UsageContext.OPENAI_API_SERVER,
+                stat_loggers=stat_loggers,
+            )
 
     async def start_app(self) -> None:
         """Build the OpenAI app, on the event loop that will run it. If that fails, the engine is shut down."""
@@ -120,26 +126,45 @@ class VllmServer:
 
     async def load_adapter(self, version: str, folder: Path) -> None:
         """Load an adapter before any request uses it. A load that failed in the middle of a step would end vLLM."""
+        # By this vLLM's handlers know an adapter of either kind. The workers see it only if it is LoRA.
         request = LoRARequest(version, next(self._adapter_ids), str(folder))
+        if await asyncio.to_thread(has_virtual_tokens, folder):
+            await self._load_virtual_tokens(version, folder)
+        else:
+            await self._load_lora(request)
+        self._lora_requests[version] = request
+
+    async def _load_virtual_tokens(self, version: str, folder: Path) -> None:
+        if not self._takes_embeddings:
+            raise RefusedError("The model's engine takes no virtual tokens.", 422, "invalid_adapter")
+        config = self._engine.model_config
+        try:
+            table = await asyncio.to_thread(read_virtual_table, folder, Path(config.model), config.dtype)
+        except Exception as error:
+            raise RefusedError(f"The adapter could not be loaded: {error}", 422, "invalid_adapter") from error
+        self._engine.virtual_tables[version] = table
+
+    async def _load_lora(self, request: LoRARequest) -> None:
         try:
             failures = await self._engine.collective_rpc(
-                "nemoserve_add_adapter", args=(version, request.lora_int_id, str(folder))
+                "nemoserve_add_adapter", args=(request.lora_name, request.lora_int_id, request.lora_path)
             )
         except Exception as error:
             raise ReplicaLostError("its engine died") from error
         if failure := next(filter(None, failures), None):
             await self._engine.remove_lora(request.lora_int_id)  # Some workers may have taken it.
             raise RefusedError(f"vLLM could not load the adapter: {failure}", 422, "invalid_adapter")
-        self._lora_requests[version] = request
 
     async def unload_adapter(self, version: str) -> None:
         """vLLM's own unload route only forgets the name."""
         request = self._lora_requests.pop(version)
-        await self._engine.remove_lora(request.lora_int_id)
+        if self._engine.virtual_tables.pop(version, None) is None:
+            await self._engine.remove_lora(request.lora_int_id)
 
     async def loaded_adapters(self) -> int:
-        """The number of adapters that the workers hold."""
-        return len(await self._engine.list_loras())
+        """The number of adapters that the engine holds."""
+        loras = await self._engine.list_loras() if self._engine.vllm_config.lora_config else ()
+        return len(loras) + len(self._engine.virtual_tables)
 
     async def score_prompts_as_logits(self) -> None:
         """Have `prompt_scores` give raw logits. The scores of generated tokens stay log probabilities."""

@@ -54,7 +54,7 @@ def _launch_engine(spec: EngineSpec, name: str) -> "VllmServer":
         if not starts_its_own_way:
             _let_vllm_take_a_standby()
             _offered_standby.set(standby)
-        return VllmServer(spec.options | {"served_model_name": name})
+        return VllmServer(spec.options | {"served_model_name": name}, trusts_embeddings=spec.trusts_embeddings)
     finally:
         standby.dismiss()
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from nemoserve.engine.supervision.janitor import Janitor
 from nemoserve.engine.vector_math import initialize_vector_math
 from nemoserve.engine.vllm_internals.cpu_lora import patch_cpu_lora
+from nemoserve.engine.vllm_internals.expert_kernels import keep_usual_kernels_for_unadapted_experts
 from nemoserve.engine.vllm_internals.kv_zeroing import zero_windowed_layers_too
 
 if TYPE_CHECKING:
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
 
 _LONGEST_SUSPENSION_S = 60  # Long enough that the watchdog acts before the janitor, since it names the cause.
 
-initialize_vector_math()  # A worker imports this file before it builds the model, and has no earlier hook.
+# A worker imports this file before it builds the model, and has no earlier hook.
+initialize_vector_math()
+keep_usual_kernels_for_unadapted_experts()
 
 
 class WorkerExtension:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self, TypeVar
 
 from nemoserve.checkpoint.retrieval import Retrieval, read_retrieval
+from nemoserve.checkpoint.reward import RewardHead, read_reward_head
 from nemoserve.checkpoint.setting_types import count, flag
 from nemoserve.checkpoint.training_config import TrainingConfig
 from nemoserve.families.settings.attention import Attention, read_attention
@@ -52,13 +53,28 @@ class Architecture:
     mlp: Mlp
     norm: Norm
     experts: Experts | None  # None for a dense model.
-    retrieval: Retrieval | None  # None for a model that generates text.
+    # A model that generates text has neither of these two.
+    retrieval: Retrieval | None
+    reward: RewardHead | None
     own_settings: tuple[OwnSettings, ...]
 
     @property
     def stored_layers(self) -> int:
         """How many layers Megatron counts. It may store the two halves of a layer as two."""
         return 1 + max(self.layers[-1].values())
+
+    @property
+    def task(self) -> str:
+        """What the model does: "generate", "embed", "rerank" or "reward"."""
+        if self.reward:
+            return "reward"
+        return self.retrieval.task if self.retrieval else "generate"
+
+    @property
+    def adds_eos(self) -> bool:
+        """Whether EOS is put after each text."""
+        head = self.reward or self.retrieval
+        return head is not None and head.add_eos
 
     @property
     def routed(self) -> Experts:
@@ -71,7 +87,13 @@ class Architecture:
 
     def own(self, record_class: type[Record]) -> Record:
         """Give a family the record of its own settings."""
-        return next(record for record in self.own_settings if isinstance(record, record_class))
+        record = self.optional(record_class)
+        assert record is not None
+        return record
+
+    def optional(self, record_class: type[Record]) -> Record | None:
+        """Return the record of some own settings, if the model has them."""
+        return next((record for record in self.own_settings if isinstance(record, record_class)), None)
 
 
 def read_architecture(config: TrainingConfig, own_settings: Iterable[type[OwnSettings]]) -> Architecture:
@@ -88,10 +110,11 @@ def read_architecture(config: TrainingConfig, own_settings: Iterable[type[OwnSet
         tied_embeddings=config.get(flag, "share_embeddings_and_output_weights", default=True),
         linear_bias=linear_bias,
         attention=read_attention(config, len(layers), hidden_size, linear_bias=linear_bias),
-        positions=read_positions(config),
+        positions=read_positions(config, len(layers)),
         mlp=read_mlp(config, hidden_size, experts if not has_part(layers, Part.MLP) else None),
         norm=read_norm(config),
         experts=experts,
         retrieval=read_retrieval(config),
+        reward=read_reward_head(config),
         own_settings=tuple(record for record in own_records if record is not None),
     )

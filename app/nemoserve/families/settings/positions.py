@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from nemoserve.checkpoint.dialects.registry import spellings_of
 from nemoserve.checkpoint.setting_types import count, flag, frequency, number, number_or_zero, text
 from nemoserve.checkpoint.training_config import TrainingConfig
+from nemoserve.errors import UnsupportedError
+from nemoserve.families.settings.layers import checked_per_layer
 from nemoserve.families.settings.unsupported import inexpressible
 from nemoserve.json_types import JsonObject
 
@@ -24,21 +26,23 @@ _YARN_SETTINGS = (
 
 @dataclass(frozen=True)
 class Positions:
-    """The kind of position embedding. All but the first two fields are those of a rotary one (RoPE)."""
+    """The kind of position embedding, and its settings."""
 
-    kind: str  # "rope", "mrope", "learned_absolute" or "none". YaRN counts as a scaling of "rope".
+    kind: str  # "rope", "mrope", "learned_absolute", "alibi" or "none". YaRN counts as a scaling of "rope".
     context_length: int
+    alibi_grows_with_depth: bool = False  # Whether ALiBi's slopes are multiplied by the layer's number, from 1.
+    # The others are those of a rotary embedding (RoPE).
     base: float = 10000.0
     fraction: float = 1.0  # How much of each head is rotated.
     interleaved: bool = False  # Whether neighbouring dimensions are rotated together, and not the two halves.
     scaling: JsonObject | None = None  # As `rope_scaling` in a Hugging Face config.
+    layers_without_rope: tuple[int, ...] = ()
 
 
-def read_positions(config: TrainingConfig) -> Positions:
+def read_positions(config: TrainingConfig, layer_count: int) -> Positions:
     kind = config.get(text, "position_embedding_type", default="learned_absolute")
     if kind not in _ROTARY_KINDS:
         return _read_without_rope(config, kind)
-    _refuse_layers_without_rope(config)
     scaling = _read_yarn(config) if kind == "yarn" else _read_other_scaling(config)
     return Positions(
         kind="rope" if kind == "yarn" else kind,
@@ -47,6 +51,7 @@ def read_positions(config: TrainingConfig) -> Positions:
         fraction=config.get(number, "rotary_percent", default=1.0),
         interleaved=bool(config.get(flag, "rotary_interleaved", default=None)),
         scaling=scaling,
+        layers_without_rope=_read_layers_without_rope(config, layer_count),
     )
 
 
@@ -66,6 +71,8 @@ def _read_without_rope(config: TrainingConfig, kind: str) -> Positions:
     config.pass_over(*rotary_settings, *_SCALING_SETTINGS, *_YARN_SETTINGS, because="the model has no RoPE")
     if kind == "none":
         return Positions(kind, _read_context_length(config))
+    if kind == "alibi":
+        return Positions(kind, _read_context_length(config), _alibi_grows_with_depth(config))
     if kind != "learned_absolute":
         raise inexpressible("position_embedding_type", kind)
     rows = config.require(count, "learned_positions")
@@ -86,12 +93,30 @@ def _read_context_length(config: TrainingConfig) -> int:
     return config.require(count, "context_length") if is_overridden else config.require(count, *longest_first)
 
 
-def _refuse_layers_without_rope(config: TrainingConfig) -> None:
+def _alibi_grows_with_depth(config: TrainingConfig) -> bool:
+    """NeMo divides the scores by the layer's number, adds ALiBi, and multiplies the sum by that number again."""
+    if config.stack.predates_megatron_core:
+        scales_by_layer = config.get(flag, "apply_query_key_layer_scaling", default=True)
+        return scales_by_layer and not config.get(flag, "use_flash_attention", default=False)
+    if config.peek("position_embedding_type").key not in config.overrides:
+        raise UnsupportedError(
+            "The config has position_embedding_type=alibi, but Megatron Core has no ALiBi, and runs such a model with "
+            "no positions at all. For a model that was imported and not trained since, such as Baichuan2 13B, use "
+            "`--set position_embedding_type=alibi` (or `overrides`). For one that Megatron Core trained, use `none`."
+        )
+    return False
+
+
+def _read_layers_without_rope(config: TrainingConfig, layer_count: int) -> tuple[int, ...]:
     if config.peek("no_rope_freq").value == 0:
-        return
-    skipped = config.get(frequency, "no_rope_freq", default=None)
-    if isinstance(skipped, int) or any(skipped or ()):
-        raise inexpressible("no_rope_freq", config.peek("no_rope_freq").value)
+        return ()
+    picked = config.get(frequency, "no_rope_freq", default=None)
+    if isinstance(picked, int):  # Every nth layer.
+        return tuple(range(picked - 1, layer_count, picked))
+    if not picked or not any(picked):
+        return ()
+    lacks_rope = checked_per_layer(config, "no_rope_freq", picked, layer_count)
+    return tuple(number for number in range(layer_count) if lacks_rope[number])
 
 
 def _read_other_scaling(config: TrainingConfig) -> JsonObject | None:
