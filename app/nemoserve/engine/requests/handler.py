@@ -27,7 +27,6 @@ from nemoserve.engine.requests.pooling import (
 from nemoserve.errors import RefusedError, ReplicaLostError
 from nemoserve.json_types import JsonObject
 from nemoserve.protocol.calls import INFERENCE_PATHS, AdapterRef, Call, Frame, whole_answer
-from nemoserve.protocol.completions import require_success
 
 # vLLM would also score pairs of texts with a reward model, by joining them in a way that it was not trained on.
 _REWARD_PATHS = ("/classify", "/pooling", "/tokenize", "/detokenize")
@@ -82,7 +81,10 @@ class RequestHandler:
     async def _tokenize(self, body: JsonObject) -> list[int]:
         call = AsgiCall(Call("/tokenize", orjson.dumps(body), "tokenize"), self._engine_identity, None, None)
         status, answer = await whole_answer(call.frames(self._engine.app))
-        token_ids: list[int] = require_success(orjson.loads(answer), status)["tokens"]
+        document = orjson.loads(answer)
+        if "error" in document:
+            raise RefusedError(document["error"]["message"], status, "invalid_input")
+        token_ids: list[int] = document["tokens"]
         return token_ids
 
     def _require_call_suits_engine(self, call: Call) -> None:
