@@ -15,7 +15,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/$(TOOLS)/bin
 export RAY_USAGE_STATS_ENABLED := 0
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: install run lint test test-all test-model retrieval-models tools bench bench-convert constraints
+.PHONY: install run lint test test-all test-model retrieval-models tools bench bench-buckets bench-convert constraints
 
 install: $(INSTALLED)
 
@@ -43,7 +43,7 @@ lint: install
 test: test-model retrieval-models
 	scripts/isolated $(BIN)/pytest -m 'not slow' $(ARGS)
 
-test-all: test-model retrieval-models $(NEMO_CLIENTS)/installed
+test-all: test-model retrieval-models $(NEMO_CLIENTS)/installed $(TOOLS)/bin/azurite-blob
 	scripts/isolated $(BIN)/pytest $(ARGS)
 
 # The tests have no network, so the Hub models that they serve are fetched first.
@@ -60,6 +60,14 @@ $(TOOLS)/bin/kustomize: | install
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(TOOLS) --channel conda-forge \
 		etcd kubernetes-client kubernetes-server kustomize
 
+$(TOOLS)/bin/s5cmd: | tools
+	micromamba install --quiet --yes --prefix $(CURDIR)/$(TOOLS) --channel conda-forge s5cmd
+
+# Microsoft's emulator of Azure's blob store.
+$(TOOLS)/bin/azurite-blob: | tools
+	micromamba install --quiet --yes --prefix $(CURDIR)/$(TOOLS) --channel conda-forge nodejs
+	npm install --silent --global --prefix $(CURDIR)/$(TOOLS) azurite
+
 # NeMo's own clients, in an environment of their own because PyTriton wants NumPy 1.
 $(NEMO_CLIENTS)/installed: | install
 	$(BIN)/python -m uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
@@ -72,6 +80,9 @@ bench: test-model
 
 bench-adapters bench-batch bench-cold-start bench-ingress bench-model-class bench-routing bench-soak: test-model retrieval-models
 	scripts/isolated $(BIN)/python -m benchmarks.$(subst -,_,$(@:bench-%=%)) $(ARGS)
+
+bench-buckets: install $(TOOLS)/bin/s5cmd
+	scripts/isolated $(BIN)/python -m benchmarks.buckets $(ARGS)
 
 bench-convert: install
 	$(BIN)/python -m benchmarks.conversion $(ARGS)

@@ -25,6 +25,7 @@ class Example(NamedTuple):
     summary: str
     model_args: JsonObject | None  # None if it needs no serve config.
     flags: str = ""  # Those of `nemoserve manifest`.
+    service_account: JsonObject | None = None  # An example that has one needs no claim.
 
 
 class Panel(NamedTuple):
@@ -36,7 +37,27 @@ class Panel(NamedTuple):
 
 
 LLAMA: JsonObject = {"checkpoint": "/checkpoints/llama.nemo", "adapter_dir": "/adapters/llama"}
+IN_A_BUCKET: JsonObject = {
+    "checkpoint": "s3://my-models/checkpoints/llama.nemo",
+    "adapter_dir": "s3://my-models/adapters/llama",
+    "cache_dir": "s3://my-models/cache",
+}
+# On GKE the annotation is iam.gke.io/gcp-service-account, and on AKS azure.workload.identity/client-id.
+WORKLOAD_IDENTITY: JsonObject = {
+    "apiVersion": "v1",
+    "kind": "ServiceAccount",
+    "metadata": {
+        "name": "nemoserve",
+        "annotations": {"eks.amazonaws.com/role-arn": "arn:aws:iam::111122223333:role/nemoserve"},
+    },
+}
 EXAMPLES = {
+    "bucket": Example(
+        "One model on one GPU, with all its files in a bucket. No volume is shared.",
+        IN_A_BUCKET,
+        "--service-account nemoserve",
+        WORKLOAD_IDENTITY,
+    ),
     "one-gpu": Example("One model on one GPU.", LLAMA),
     "multi-node": Example(
         "TP 8 x PP 2: each replica spans two nodes, and a second replica comes with load.",
@@ -147,8 +168,12 @@ def serve_config(model_args: JsonObject) -> str:
 
 def kustomization(example: Example) -> str:
     resources = ["../../base", "ray.yaml"] if example.model_args else ["ray.yaml"]
-    document = {"apiVersion": "kustomize.config.k8s.io/v1beta1", "kind": "Kustomization", "resources": resources}
-    return yaml.safe_dump(document)
+    document: JsonObject = {"apiVersion": "kustomize.config.k8s.io/v1beta1", "kind": "Kustomization"}
+    if not example.service_account:
+        return yaml.safe_dump(document | {"resources": resources})
+    claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "any"}}
+    without_claims = {"target": {"kind": claim["kind"]}, "patch": json.dumps({"$patch": "delete", **claim})}
+    return yaml.safe_dump(document | {"resources": [*resources, "service-account.yaml"], "patches": [without_claims]})
 
 
 def manifest(example: Example) -> str:
@@ -168,6 +193,8 @@ def manifest(example: Example) -> str:
 def write_example(folder: Path, example: Example) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "kustomization.yaml").write_text(kustomization(example))
+    if example.service_account:
+        (folder / "service-account.yaml").write_text(yaml.safe_dump(example.service_account, sort_keys=False))
     (folder / "ray.yaml").write_text(manifest(example))
 
 

@@ -22,3 +22,4 @@ def exact_reference_models():
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("NEMOSERVE_CACHE_DIR", str(tmp_path / "default-cache"))
+    monkeypatch.setenv("NEMOSERVE_NODE_CACHE_DIR", str(tmp_path / "node-cache"))

@@ -42,6 +42,10 @@ Text = Annotated[str, Field(min_length=1)]
 # The names of the environment variables that hold the keys.
 API_KEYS = "NEMOSERVE_API_KEYS"
 ADMIN_KEYS = "NEMOSERVE_ADMIN_KEYS"
+# The names of those that say where a node keeps its copies of what is in a bucket, and how much of it.
+NODE_CACHE_DIR = "NEMOSERVE_NODE_CACHE_DIR"
+NODE_CACHE_BYTES = "NEMOSERVE_NODE_CACHE_BYTES"
+_DEFAULT_CACHE = "~/.cache/nemoserve"
 
 ADAPTER_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 ADAPTER_NAME_RULE = "use up to 128 letters, digits, `.`, `_` and `-`, and start with a letter or a digit"
@@ -368,7 +372,21 @@ def _schema_at(schema: type[BaseModel], location: tuple[int | str, ...]) -> type
     return schema
 
 
+def cache_bucket(configured: str | None = None) -> str | None:
+    """Return the address of the conversion cache, if that is in a bucket."""
+    location = _cache_location(configured)
+    return location.rstrip("/") if "://" in location else None
+
+
 def cache_root(configured: str | None = None) -> Path:
-    """Return the folder of the conversion cache: the configured one, else the environment's, else the default."""
-    folder = configured or os.environ.get("NEMOSERVE_CACHE_DIR") or "~/.cache/nemoserve"
-    return Path(folder).expanduser().absolute()
+    """Return the folder of the conversion cache. If the cache is in a bucket, that is this node's own folder."""
+    return node_cache_root() if cache_bucket(configured) else Path(_cache_location(configured)).expanduser().absolute()
+
+
+def node_cache_root() -> Path:
+    """Return the folder in which a node keeps what it fetches from a bucket, and what it is about to upload."""
+    return Path(os.environ.get(NODE_CACHE_DIR) or f"{_DEFAULT_CACHE}/node").expanduser().absolute()
+
+
+def _cache_location(configured: str | None) -> str:
+    return configured or os.environ.get("NEMOSERVE_CACHE_DIR") or _DEFAULT_CACHE

@@ -1,5 +1,6 @@
 """A dense Llama as NeMo 1 saves it, in any of its weight formats."""
 
+import itertools
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -20,12 +21,21 @@ TENSOR_PARALLEL_SIZE = 2
 
 
 def generate(
-    scratch: Path, write: Writer, layers: int, vocabulary: int = 32_000, packing: Literal["tar", "gzip"] | None = None
+    scratch: Path,
+    write: Writer,
+    layers: int,
+    vocabulary: int = 32_000,
+    packing: Literal["tar", "gzip"] | None = None,
+    with_optimizer_state: bool = False,
 ) -> Path:
     """Returns a `.nemo` archive, or with no `packing` a folder."""
     folder = scratch / "checkpoint"
     weights_folder = folder if write is write_per_rank else folder / "model_weights"
-    write(weights_folder, _tensors(layers, vocabulary), tp=TENSOR_PARALLEL_SIZE)
+    optimizer_state = (
+        (f"optimizer.state.exp_avg.{key}", tensor) for key, tensor in _tensors(layers, vocabulary) if "fc2" in key
+    )
+    tensors = itertools.chain(_tensors(layers, vocabulary), optimizer_state if with_optimizer_state else ())
+    write(weights_folder, tensors, tp=TENSOR_PARALLEL_SIZE)
     (folder / "model_config.yaml").write_text(yaml.safe_dump(_config(layers)))
     write_tokenizer(folder / "tokenizer", vocabulary)
     if packing is None:

@@ -28,7 +28,7 @@ from nemoserve_ray.ingress.stand_in import refuse_to_start
 from nemoserve_ray.model.autoscaling import autoscaling_config, ingress_autoscaling
 from nemoserve_ray.model.converter import Converter
 from nemoserve_ray.model.deployment_info import CONVERTER, INGRESS, REPLICA, DeploymentInfo, preparation_key
-from nemoserve_ray.model.initial_conversion import ServableModel, prepare_model
+from nemoserve_ray.model.initial_conversion import ServableModel, prepare_model, until_available
 from nemoserve_ray.model.placement import ON_THE_HEAD, Placement, plan_placement
 from nemoserve_ray.model.replica import Replica
 
@@ -95,16 +95,16 @@ def build_model_on(starter: EngineStarter, args: JsonObject) -> serve.Applicatio
         device = resolve_device(model_args)
         model = prepare_model(model_args, preparation_key(args))
         model.shape.check(model_args, device)
+        return until_available(lambda: _bind_deployments(model_args, device, model, starter), report=print)
     except NemoserveError as error:
         raise RayServeException(str(error)) from None  # Serve retries any other exception, and shows its traceback.
-    return _bind_deployments(model_args, device, model, starter)
 
 
 def _bind_deployments(
     args: ModelArgs, device: Device, model: ServableModel, starter: EngineStarter
 ) -> serve.Application:
     placement = plan_placement(args, device, live_nodes())
-    spec = engine_spec(args, device, model.folder, model.shape, stage_bundles=placement.stage_bundles)
+    spec = engine_spec(args, device, model.folder, model.shape, stage_bundles=placement.stage_bundles, url=model.url)
     info = _deployment_info(args, device, model.shape, spec, placement)
     has_room_for_another = placement.fits(ray_internals.free_resources_by_node())
     replica = serve.deployment(
@@ -133,7 +133,7 @@ def _bind_deployments(
         max_ongoing_requests=_CONVERTER_REQUESTS,
         max_surge_percent=100,
         logging_config=_NO_ACCESS_LOG,
-    ).bind(args, model.folder, max_lora_rank, model.converted_now, replica)
+    ).bind(args, model, max_lora_rank, replica)
 
 
 def _deployment_info(

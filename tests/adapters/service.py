@@ -1,10 +1,12 @@
 """An adapter catalog that is driven as a served model drives it, on a clock that the tests move."""
 
 import shutil
+from functools import partial
 
 import pytest
 
 from nemoserve.adapters.base import AdapterBase
+from nemoserve.adapters.bucket_store import BucketAdapterStore
 from nemoserve.adapters.catalog import AdapterCatalog
 from nemoserve.adapters.store import AdapterStore
 from nemoserve.adapters.uploads import Uploads
@@ -18,12 +20,25 @@ JUNK = b"junk" * 999
 class Service:
     """A model's adapters. `folder` is its `adapter_dir`, unless that is in a bucket."""
 
-    def __init__(self, base, root, *, configured=(), folder_name="adapters", bucket=None, max_rank=64, dtype="float32"):
+    def __init__(
+        self,
+        base,
+        root,
+        *,
+        configured=(),
+        folder_name="adapters",
+        bucket=None,
+        cache=None,
+        max_rank=64,
+        dtype="float32",
+    ):
+        """`cache` is the address of a store in a bucket."""
         self.now = 0
         self.conversions = 0
         self.folder = root / folder_name
         self.folder.mkdir(exist_ok=True)
-        self.store = AdapterStore(root / "store", AdapterBase.from_folder(base), max_rank, dtype)
+        store_class = partial(BucketAdapterStore, cache) if cache else AdapterStore
+        self.store = store_class(root / "store", AdapterBase.from_folder(base), max_rank, dtype)
         self.catalog = AdapterCatalog(self.store, dict(configured), bucket or str(self.folder), lambda: self.now)
 
     def copy_in(self, reference, name):

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from nemoserve.batch import lines
-from nemoserve.batch.journal import open_journal
+from nemoserve.batch.opening import open_journal
 from nemoserve.errors import ConfigError, OutputError
 from tests.support.references import ROOT, run_cli
 
@@ -186,7 +186,7 @@ def test_a_bad_first_line_does_not_condemn_the_file(first, files):
 
 def test_an_address_is_not_made_into_a_local_output(files, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ConfigError, match="not a local file"):
+    with pytest.raises(ConfigError, match="pass it as text"):
         answer((files[0], Path("s3://bucket/out.jsonl")))
 
 

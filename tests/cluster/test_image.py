@@ -57,7 +57,7 @@ class BaseImage:
 
     def run(self, command):
         """Run a command of the Dockerfile, with its paths pointed into the folder."""
-        command = command.replace("'/src[s3]'", "--no-index --find-links wheels nemoserve").replace("/src/", "src/")
+        command = re.sub(r"'/src\[.*?\]'", "--no-index --find-links wheels nemoserve", command).replace("/src/", "src/")
         environment = {"PATH": f"{self.folder}/env/bin:{os.defpath}", "PYTHONPATH": str(self.folder / "tools")}
         return subprocess.run(["sh", "-c", command], cwd=self.folder, env=environment, capture_output=True, text=True)
 
@@ -72,7 +72,7 @@ def base(tmp_path):
 
 def test_the_install_keeps_what_the_base_has_and_pins_what_it_adds(base):
     commands = DOCKERFILE.replace("\\\n", "").split("&&")
-    (install_step,) = (command for command in commands if "'/src[s3]'" in command)
+    (install_step,) = (command for command in commands if "'/src[s3,gcs,azure]'" in command)
     result = base.run(install_step)
     assert result.returncode == 0, result.stderr
     assert base.installed() == {*IN_THE_BASE, "nemoserve-1", "s3fs-1"}

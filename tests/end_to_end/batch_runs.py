@@ -26,6 +26,7 @@ class Batch(Terminal):
         super().__init__()
         self.folder = folder
         self.output = folder / "out.jsonl"
+        self.files = [folder / "in.jsonl", self.output]
         lines = [{"custom_id": f"id-{n}", "url": url, "body": body} for n, (url, body) in enumerate(requests)]
         (folder / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
         entry = {"import_path": "nemoserve_ray:build_model", "route_prefix": None}
@@ -33,7 +34,7 @@ class Batch(Terminal):
         (folder / "config.yaml").write_text(yaml.safe_dump({"applications": applications}))
 
     def begin(self, *flags, **environment):
-        files = [self.folder / "in.jsonl", self.output, "--config", self.folder / "config.yaml"]
+        files = [*self.files, "--config", self.folder / "config.yaml"]
         environment = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 2}'} | environment
         self.start([*self.program, "batch", *files, *flags], self.folder, **environment)
 

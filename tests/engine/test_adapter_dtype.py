@@ -26,4 +26,4 @@ from tests.support.references import ZARR
 def test_an_adapter_must_fit_the_narrowest_dtype_that_the_engine_may_use(stored, settings, expected, tmp_path):
     folder = convert(ZARR.path, tmp_path / "base", dtype=stored)
     args = ModelArgs(**{"checkpoint": str(folder), "device": "cpu"} | settings)
-    assert adapter_dtype(args, folder, AdapterBase.from_folder(folder)) == expected
+    assert adapter_dtype(args, AdapterBase.from_folder(folder)) == expected

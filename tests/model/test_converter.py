@@ -10,8 +10,10 @@ from nemoserve import background, convert
 from nemoserve.adapters import catalog
 from nemoserve.adapters.views import AdapterState
 from nemoserve.config import ModelArgs
+from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve_ray.ingress.models.adapter_directory import AdapterDirectory
 from nemoserve_ray.model import converter as converter_module
+from nemoserve_ray.model.initial_conversion import ServableModel
 from tests.support.references import LORA, ZARR
 
 
@@ -30,7 +32,8 @@ async def ingress(tmp_path, monkeypatch):
     (tmp_path / "adapters").mkdir()
     args = ModelArgs(checkpoint=str(ZARR.path), adapter_dir=str(tmp_path / "adapters"))
     converter = object.__new__(converter_module.Converter)
-    await converter.__init__(args, convert(ZARR.path, tmp_path / "base"), 64, False, None)
+    folder = convert(ZARR.path, tmp_path / "base")
+    await converter.__init__(args, ServableModel(folder, ModelShape.from_folder(folder), False), 64, None)
     directory = AdapterDirectory("m", lambda method, *arguments: getattr(converter, method)(*arguments))
     directory.enable(True)
     yield directory

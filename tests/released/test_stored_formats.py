@@ -10,8 +10,8 @@ from nemoserve.adapters import catalog
 from nemoserve.adapters.base import AdapterBase
 from nemoserve.adapters.catalog import AdapterCatalog
 from nemoserve.adapters.store import AdapterStore
-from nemoserve.batch.journal import open_journal
 from nemoserve.batch.models import prepare_batch_model
+from nemoserve.batch.opening import open_journal
 from nemoserve.checkpoint.prompts import PromptFormat
 from nemoserve.config import ModelArgs
 from nemoserve.conversion.cache import Cache

@@ -13,7 +13,7 @@ from nemoserve.conversion.source_records import source_key
 from nemoserve.engine.model_folder import prepare_folder
 from nemoserve.errors import UnsupportedError
 from tests.released.stored import CHECKPOINT, unpack_stored
-from tests.support.references import ATLAS, edit_config, run_cli
+from tests.support.references import ATLAS, edit_config, read_json, run_cli
 
 UNKNOWN = {"my_scale": 2}
 
@@ -85,5 +85,10 @@ def test_a_model_that_was_converted_wrongly_is_converted_again(cache):
 
 
 def test_a_wrong_model_that_cannot_be_put_right_is_no_longer_served(cache):
-    with pytest.raises(UnsupportedError, match="softmax_scale"):
-        prepare_folder(cache.checkpoint_with({"softmax_scale": 0.05}))
+    with pytest.raises(UnsupportedError, match="window"):
+        prepare_folder(cache.checkpoint_with({"window_size": [4, 4]}))
+
+
+def test_a_wrong_model_that_only_our_own_class_computes_is_converted_to_that(cache):
+    prepared = prepare_folder(cache.checkpoint_with({"softmax_scale": 0.05}))
+    assert read_json(prepared.folder / "config.json")["architectures"] == ["MegatronGPTForCausalLM"]

@@ -9,7 +9,7 @@ from nemoserve import convert
 from nemoserve.checkpoint.source import locate
 from nemoserve.config import ModelArgs
 from nemoserve.engine.model_folder import prepare_folder
-from nemoserve.errors import ConfigError, OutputError
+from nemoserve.errors import ConfigError
 from tests.support.references import ZARR
 
 
@@ -33,13 +33,13 @@ def test_a_malformed_address_is_refused_with_the_right_spelling(typed, well_form
 @pytest.mark.parametrize("key", ["tokenizer", "training_config", "adapter_dir", "cache_dir"])
 def test_a_malformed_address_is_refused_in_any_setting(key, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ConfigError, match=r"s3:/bucket/x is (malformed|not a folder)"):
+    with pytest.raises(ConfigError, match=r"s3:/bucket/x is malformed"):
         prepare_folder(ModelArgs(checkpoint=str(ZARR.path), **{key: "s3:/bucket/x"}))
 
 
 def test_an_address_is_not_made_into_a_local_output_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(OutputError, match="not a local folder"):
+    with pytest.raises(ConfigError, match="pass it as text"):
         convert(ZARR.path, Path("s3://bucket/x"))
 
 

@@ -73,7 +73,7 @@ class FakeEngine:
 
     async def count(self, body):
         generation = current_generation.get()
-        length = body.get("max_tokens", 4)
+        length = body.get("max_tokens") or 4
         self.generating += 1
         try:
             for token in range(len(generation.resume_from or ()), length):

@@ -1,8 +1,11 @@
 """Fixtures for places that hold files: an S3 server on loopback, and a disk. Either can be made to fail."""
 
 import errno
+import logging
 import os
+import socket
 import threading
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -12,11 +15,14 @@ from werkzeug.wrappers import Request, Response
 S3_MAX_ATTEMPTS = 2  # How often the S3 client is told to try each request.
 _S3_ERROR_CODES = {403: "AccessDenied", 500: "InternalError", 503: "ServiceUnavailable"}
 _SHUTDOWN_POLL_S = 0.01
+SMALL_SHARD_BYTES = 200_000
+CUT = "cut"  # In the place of a status: the connection ends in the middle of the answer.
 
 
 @contextmanager
 def serve_on_loopback(application):
     """Run a WSGI application in a thread, and yield its URL."""
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = make_server("127.0.0.1", 0, application, threaded=True)
     threading.Thread(target=server.serve_forever, args=(_SHUTDOWN_POLL_S,), daemon=True).start()
     try:
@@ -43,36 +49,93 @@ class Gate:
         if not status:
             return self._s3_application(environment, start_response)
         self.refused.append(request)
+        if status == CUT:
+            return self._half_an_answer(environment, start_response)
         code = _S3_ERROR_CODES[status]
         body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>"
         return Response(body, status)(environment, start_response)
 
+    def _half_an_answer(self, environment, start_response):
+        body = b"".join(self._s3_application(environment, start_response))
+        yield body[: len(body) // 2]
+        environment["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
+
+    def watch(self):
+        """Refuse nothing from now on. Returns a list to which each request is added."""
+        seen = []
+        self.refuse = seen.append
+        return seen
+
+
+class ClockAhead:
+    """Stands in for the module `time`, some seconds ahead of the store's clock."""
+
+    def __init__(self, seconds):
+        self.time = lambda: time.time() + seconds
+        self.monotonic = lambda: time.monotonic() + seconds
+
+
+def bucket_contents(s3, folder):
+    """The bytes of each object under a folder, by its path from there."""
+    keys = s3.find(folder)
+    return {key.removeprefix(f"{folder}/"): content for key, content in (s3.cat(keys) if keys else {}).items()}
+
+
+def writes_among(requests):
+    return [request for request in requests if request.method in ("PUT", "POST", "DELETE")]
+
 
 @pytest.fixture
-def s3_gate():
-    """The `Gate` in front of the `s3` fixture's server."""
+def small_shards(monkeypatch):
+    """A reference checkpoint then converts into several shards."""
+    from nemoserve.conversion import shards
+
+    monkeypatch.setattr(shards, "MAX_SHARD_BYTES", SMALL_SHARD_BYTES)
+
+
+@pytest.fixture
+def short_claims(monkeypatch):
+    """The claim of a killed writer then lapses at once. A store's clock counts whole seconds."""
+    from nemoserve.storage import heartbeat
+
+    monkeypatch.setattr(heartbeat, "CLAIM_INTERVAL_S", 0.25)
+
+
+def new_gate():
     from moto.server import DomainDispatcherApplication, create_backend_app
 
     return Gate(DomainDispatcherApplication(create_backend_app))
 
 
-@pytest.fixture
-def s3(s3_gate, monkeypatch):
-    """A client of an S3 server that has the empty bucket `models`. The environment points nemoserve at it too."""
+@contextmanager
+def running_s3(gate):
+    """Yield a client of an S3 server that has the empty bucket `models`. The environment points nemoserve at it too."""
     import s3fs
 
-    with serve_on_loopback(s3_gate) as url:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
-        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        monkeypatch.setenv("AWS_MAX_ATTEMPTS", str(S3_MAX_ATTEMPTS))
-        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
-        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test")
+    with serve_on_loopback(gate) as url, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", url)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_MAX_ATTEMPTS", str(S3_MAX_ATTEMPTS))
+        patch.setenv("AWS_ACCESS_KEY_ID", "test")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "test")
         s3fs.S3FileSystem.clear_instance_cache()
         client = s3fs.S3FileSystem(use_listings_cache=False)
         client.mkdir("models")
         yield client
-        s3_gate.refuse = lambda request: None
+        gate.refuse = lambda request: None
         client.rm("models", recursive=True)
+
+
+@pytest.fixture
+def s3_gate():
+    """The `Gate` in front of the `s3` fixture's server."""
+    return new_gate()
+
+
+@pytest.fixture
+def s3(s3_gate):
+    with running_s3(s3_gate) as client:
+        yield client
 
 
 @pytest.fixture

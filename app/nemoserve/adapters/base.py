@@ -72,6 +72,8 @@ class AdapterBase:
     def from_files(cls, name: str, files: Tree) -> "AdapterBase":
         """Describe a Hugging Face model, whether or not nemoserve wrote it. `name` is for messages."""
         shards = [files[path] for path in hugging_face_weights(files) if path.endswith(".safetensors")]
+        if MANIFEST_FILE in files and files[MANIFEST_FILE].remote:  # It has the shapes too, for one request.
+            shards = []
         has_shapes = bool(shards) or MANIFEST_FILE in files
         if not has_shapes or "tokenizer.json" not in files:
             raise UnsupportedError(
@@ -83,7 +85,9 @@ class AdapterBase:
             manifest = cast(Manifest, files[MANIFEST_FILE].json() if MANIFEST_FILE in files else {})
             if not shapes:  # The folder leaves its weights in the checkpoint.
                 shapes = {key: tuple(tensor["shape"]) for key, tensor in manifest["tensors"].items()}
-            return cls._from_parts(files["config.json"].json(), shapes, read_hugging_face(files), manifest)
+            base = cls._from_parts(files["config.json"].json(), shapes, read_hugging_face(files), manifest)
+        # sentence-transformers marks an embedder by this file, whatever its architecture is called.
+        return replace(base, generates=False) if "modules.json" in files else base
 
     @classmethod
     def _from_parts(

@@ -5,12 +5,12 @@ ingress. An adapter is converted once its files have stopped changing. If a repl
 is still served.
 """
 
-import os
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
+from nemoserve.adapters.bucket_store import BucketAdapterStore
 from nemoserve.adapters.sources import NOT_THE_ADAPTERS_FAULT, AdapterSource, conflict_message, survey_sources
 from nemoserve.adapters.store import AdapterRecord, AdapterStore
 from nemoserve.adapters.sweeping import Sweeper
@@ -74,7 +74,7 @@ class AdapterCatalog:
         self.folder_fault: str | None = None  # Why the last scan could not list the folder.
         self._configured = configured
         self._clock = clock
-        self._sweeper = Sweeper(store, clock)
+        self._sweeper = store if isinstance(store, BucketAdapterStore) else Sweeper(store, clock)
         self._entries: dict[str, _Entry] = {}
         # Records from the first release, or from an engine of another dtype. Their values have yet to be checked.
         self._unchecked_records: dict[str, AdapterRecord] = {}
@@ -82,9 +82,7 @@ class AdapterCatalog:
 
     def _load_records(self) -> None:
         """Take up the versions that earlier runs converted, so that a restart converts nothing again."""
-        for record in self.store.read_records():
-            if not self.store.can_serve(record):
-                continue
+        for record in self.store.servable_records():
             is_from_first_release = record.origin is None
             is_ours = not is_from_first_release and record.origin == self._origin_of(record.name)
             if is_ours and record.finite_in == self.store.dtype:
@@ -239,7 +237,7 @@ class AdapterCatalog:
 
     def _requeue_lost_versions(self) -> None:
         """A version may have been removed by hand, or by a process of the first release."""
-        stored_versions = set(os.listdir(self.store.versions))
+        stored_versions = self.store.stored_versions()
         for entry in self._entries.values():
             if entry.record and entry.record.version not in stored_versions:
                 entry.record = None

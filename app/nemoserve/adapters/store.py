@@ -9,9 +9,10 @@ staging/             conversions and uploads under way
 
 import fcntl
 import json
+import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from nemoserve.conversion.manifest import digest_of, may_be_garbled
 from nemoserve.conversion.options import ConversionOptions
 from nemoserve.conversion.writing import write_plan
 from nemoserve.errors import CheckpointError, UnsupportedError
+from nemoserve.storage.blobs import Tree
 from nemoserve.storage.disk import LocalStore
 from nemoserve.storage.publishing import publish_text, publish_unless_present, staging_folder, writing_to
 
@@ -54,26 +56,40 @@ class AdapterStore:
         self._first_release_records = folder / "names"
         self._base = base
         self._max_rank = max_rank
+        self.count_conversion: Callable[[str], None] = lambda outcome: None  # For the owner's metrics.
         with writing_to(folder):
             for subfolder in (self.versions, self.staging, self.leases, self._records, self._first_release_records):
                 subfolder.mkdir(parents=True, exist_ok=True)
 
+    @property
+    def versions_location(self) -> str:
+        """The folder or address under which each version lies."""
+        return str(self.versions)
+
+    def stored_versions(self) -> set[str]:
+        return set(os.listdir(self.versions))
+
     def convert(self, source: CheckpointSource) -> tuple[str, int]:
         """Check an adapter and convert it into `versions`. Returns its version and its rank."""
-        with writing_to(self.staging), staging_folder(self._new_staging_path()) as staging:
-            plan = plan_adapter(source, self._base, ConversionOptions(), staging, self._max_rank)
-            require_finite(plan.adapter, self.dtype)
-            manifest = write_plan(plan, staging)
-            source.refuse_if_changed()
-            version = digest_of([manifest["tensors"], manifest["files"]])
-            publish_unless_present(staging, self.versions / version)
+        outcome = "refused"
+        try:
+            with writing_to(self.staging), staging_folder(self._new_staging_path()) as staging:
+                plan = plan_adapter(source, self._base, ConversionOptions(), staging, self._max_rank)
+                require_finite(plan.adapter, self.dtype)
+                manifest = write_plan(plan, staging)
+                source.refuse_if_changed()
+                version = digest_of([manifest["tensors"], manifest["files"]])
+                self._publish(staging, version)
+            outcome = "converted"
             return version, plan.adapter.rank
+        finally:
+            self.count_conversion(outcome)
 
     def is_sound(self, version: str) -> bool:
         """Make the checks of `convert` on a version that was stored without them, or for another dtype."""
         folder = self.versions / version
-        files = LocalStore().tree(str(folder), 1)
         try:
+            files = self._files_of(version)
             require_finite(read_peft(files, base_is_transposed=is_transposed(self._base.config)), self.dtype)
         except (CheckpointError, UnsupportedError, KeyError):  # A version that is damaged is of no use either.
             return False
@@ -93,9 +109,10 @@ class AdapterStore:
                 records.append(AdapterRecord(**json.loads(path.read_bytes())))
         return records
 
-    def can_serve(self, record: AdapterRecord) -> bool:
-        """Whether the record's version is still there, and within this process's limit on the rank."""
-        return record.rank <= self._max_rank and (self.versions / record.version).is_dir()
+    def servable_records(self) -> list[AdapterRecord]:
+        """The records whose versions are still there, and within this process's limit on the rank."""
+        stored = self.stored_versions()
+        return [record for record in self.read_records() if record.rank <= self._max_rank and record.version in stored]
 
     def write_record(self, record: AdapterRecord) -> None:
         path = self._record_path(record.name, record.origin)
@@ -117,6 +134,12 @@ class AdapterStore:
         with lock:
             fcntl.flock(lock, operation)
             yield
+
+    def _publish(self, staging: Path, version: str) -> None:
+        publish_unless_present(staging, self.versions / version)
+
+    def _files_of(self, version: str) -> Tree:
+        return LocalStore().tree(str(self.versions / version), 1)
 
     def _record_path(self, name: str, origin: str | None) -> Path:
         if origin is None:

@@ -1,24 +1,19 @@
 """A batch's progress. The output is the record of what is done, and `OUTPUT.progress` says what it was made from."""
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import IO, TypedDict, cast
 
-from blake3 import blake3
-
+from nemoserve.batch.bucket_copy import BucketCopy
 from nemoserve.batch.index import LineIndex, RecordSpan
-from nemoserve.batch.lines import Line, is_error_record, position_of, read_lines
-from nemoserve.batch.wrong_formats import FormatCheck
-from nemoserve.errors import ConfigError, OutputError
-from nemoserve.storage.addresses import is_address
+from nemoserve.batch.lines import is_error_record, position_of
+from nemoserve.errors import OutputError
 from nemoserve.storage.publishing import durable_file, writing_to
 
 FORMAT_VERSION = 1
-_START_OVER = "Choose another output, or add --restart to discard this one."
+START_OVER = "Choose another output, or add --restart to discard this one."
 
 
 class _Progress(TypedDict):
@@ -32,10 +27,28 @@ class _Progress(TypedDict):
 class Journal:
     """The output of a running batch. Records are added as they come, and put in order at the end."""
 
-    def __init__(self, output: Path, index: LineIndex, progress: _Progress) -> None:
+    def __init__(self, path: Path, name: str, index: LineIndex, copy: BucketCopy | None) -> None:
+        """`name` is the output as the user gave it. If that is in a bucket, `path` is the working file of `copy`."""
+        self.path = path
         self.index = index
-        self._output = output
-        self._progress = progress
+        self._name = name
+        self._copy = copy
+
+    def begin(self, input_name: str, input_digest: str) -> None:
+        """Take up the progress of the records that are there, if they answer this very input."""
+        self._progress = _Progress(format_version=FORMAT_VERSION, input=input_digest, models={})
+        if not self.path.exists() or not self.path.stat().st_size:
+            return
+        try:
+            stored = dict(json.loads(beside(self.path, "progress").read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            raise OutputError(f"{self._name} exists, and no batch's progress lies beside it. {START_OVER}") from None
+        version = stored.get("format_version")
+        if version != FORMAT_VERSION:
+            raise OutputError(f"The progress of {self._name} has the version {version}. Upgrade nemoserve.")
+        if stored["input"] != input_digest:
+            raise OutputError(f"{input_name} has changed since {self._name} was begun. {START_OVER}")
+        self._progress = cast(_Progress, stored)
 
     def require_same_models(self, fingerprints: Mapping[str, str], answered: Mapping[str, int]) -> None:
         """Refuse to add to the records of a model that has since changed. One that has none yet may change freely."""
@@ -43,18 +56,18 @@ class Journal:
             if answered[name] and self._progress["models"].get(name) != fingerprint:
                 raise OutputError(
                     f"The model {name!r} or its settings have changed since it gave {answered[name]} of the records in "
-                    f"{self._output}. {_START_OVER}"
+                    f"{self._name}. {START_OVER}"
                 )
         self._progress["models"] = dict(fingerprints)
         self._save_progress()
 
     def append(self, records: bytes) -> None:
-        with writing_to(self._output.parent), open(self._output, "ab") as file:
+        with writing_to(self.path.parent), open(self.path, "ab") as file:
             file.write(records)
 
     def read_records(self) -> None:
         """Bring the index up to date with the output, and cut off what a kill left of a last record."""
-        with writing_to(self._output.parent), open(self._output, "a+b") as file:
+        with writing_to(self.path.parent), open(self.path, "a+b") as file:
             file.seek(0)
             self.index.add_records(self._whole_records(file))
 
@@ -68,15 +81,17 @@ class Journal:
             elif not record.endswith(b"\n"):
                 file.truncate(start)
             elif record.strip() and b"\0" not in record:  # A power cut may leave zeros.
-                raise OutputError(f"{self._output} has a line that this batch did not write. {_START_OVER}")
+                raise OutputError(f"{self._name} has a line that this batch did not write. {START_OVER}")
             start += len(record)
 
     def finish(self) -> int:
         """Put the records in the order of the input. Returns how many of them are errors."""
         self.read_records()
+        if self._copy:
+            self._copy.stop_saving_records()
         errors = 0
-        draft = _beside(self._output, "sorting")
-        with writing_to(self._output.parent), open(self._output, "rb") as unsorted:
+        draft = beside(self.path, "sorting")
+        with writing_to(self.path.parent), open(self.path, "rb") as unsorted:
             with open(draft, "wb") as file:
                 for span in self.index.records():
                     record = os.pread(unsorted.fileno(), span.size, span.start)
@@ -84,88 +99,21 @@ class Journal:
                     errors += is_error_record(record)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.rename(self._output)
+            draft.rename(self.path)
+        if self._copy:
+            self._copy.publish()
         return errors
 
     def _save_progress(self) -> None:
-        draft = _beside(self._output, "progress.new")
-        with writing_to(self._output.parent):
+        content = json.dumps(self._progress, indent=2).encode()
+        if self._copy:
+            self._copy.save_progress(content)
+        draft = beside(self.path, "progress.new")
+        with writing_to(self.path.parent):
             with durable_file(draft) as write:
-                write(json.dumps(self._progress, indent=2).encode())
-            draft.rename(_beside(self._output, "progress"))
+                write(content)
+            draft.rename(beside(self.path, "progress"))
 
 
-@contextmanager
-def open_journal(source: Path, output: Path, *, restart: bool) -> Iterator[Journal]:
-    """Begin a batch, or go on with the one that `output` holds. `restart` discards that one."""
-    for path in (source, output):
-        if is_address(str(path)):
-            raise ConfigError(f"{path} is not a local file. A batch reads and writes only those: copy or mount it.")
-    output = output.resolve()
-    if output == source.resolve() or (output.exists() and not output.is_file()):
-        raise OutputError(f"{output} is the input, or not a plain file. Choose another output.")
-    with ExitStack() as cleanup:
-        try:
-            file = cleanup.enter_context(open(source, "rb"))
-        except OSError as error:
-            raise ConfigError(f"Cannot read {source}: {error.strerror}. Check the path.") from None
-        with writing_to(output.parent):
-            cleanup.enter_context(_lock_output(output))
-            index = cleanup.enter_context(closing(LineIndex(_beside(output, "index"))))
-            input_digest = _index_input(source, file, index)
-            progress = _Progress(format_version=FORMAT_VERSION, input=input_digest, models={})
-            if restart:
-                output.unlink(missing_ok=True)
-            elif output.exists() and output.stat().st_size:
-                progress = _earlier_progress(source, output, input_digest)
-        journal = Journal(output, index, progress)
-        journal.read_records()
-        yield journal
-
-
-@contextmanager
-def _lock_output(output: Path) -> Iterator[None]:
-    output.parent.mkdir(parents=True, exist_ok=True)
-    path = _beside(output, "lock")
-    with open(path, "ab") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OutputError(f"Another batch is writing to {output}. Wait for it, or choose another output.") from None
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
-
-
-def _index_input(source: Path, file: IO[bytes], index: LineIndex) -> str:
-    """Returns a digest of the lines, which saving the file with other line ends does not change."""
-    digest = blake3()
-    format_check = FormatCheck(str(source))
-
-    def lines() -> Iterator[Line]:
-        for line, text in read_lines(file):
-            format_check.see(line, text)
-            digest.update(text + b"\n")
-            yield line
-
-    index.add_lines(lines())
-    format_check.finish()
-    return digest.hexdigest()
-
-
-def _earlier_progress(source: Path, output: Path, input_digest: str) -> _Progress:
-    try:
-        stored = dict(json.loads(_beside(output, "progress").read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
-        raise OutputError(f"{output} exists, and no batch's progress lies beside it. {_START_OVER}") from None
-    version = stored.get("format_version")
-    if version != FORMAT_VERSION:
-        raise OutputError(f"The progress of {output} has the version {version}. Upgrade nemoserve.")
-    if stored["input"] != input_digest:
-        raise OutputError(f"{source} has changed since {output} was begun. {_START_OVER}")
-    return cast(_Progress, stored)
-
-
-def _beside(output: Path, suffix: str) -> Path:
+def beside(output: Path, suffix: str) -> Path:
     return output.with_name(f"{output.name}.{suffix}")

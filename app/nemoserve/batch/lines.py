@@ -13,6 +13,7 @@ from nemoserve.protocol.calls import INFERENCE_PATHS
 
 MAX_LINE_BYTES = 64 * 2**20
 NO_CUSTOM_ID = b"null"
+ROW_URL = "row"  # That of a table's row, until a worker has chosen the route for it.
 _RECORD_START = re.compile(rb'\{"id":"batch_req_(\d{1,18})",')
 
 

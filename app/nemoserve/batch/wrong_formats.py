@@ -6,7 +6,7 @@ import re
 from nemoserve.batch.lines import Line
 from nemoserve.errors import ConfigError
 
-_CONVERT = "Write each row as one line of JSON"
+_CONVERT = "To have its rows answered, name a model by --model"
 # No line of requests starts like these.
 _SIGNATURES = {
     (b"\x1f\x8b",): "is compressed with gzip. Unpack it with `gunzip`",

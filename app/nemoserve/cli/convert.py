@@ -1,21 +1,41 @@
 """`nemoserve convert`: write a folder that transformers and vLLM load."""
 
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from nemoserve.cli.checkpoint_arguments import conversion_flags, refuse_serve_config
 from nemoserve.cli.progress_bar import progress_bar
 from nemoserve.local.conversion import convert
 
+if TYPE_CHECKING:
+    from nemoserve.conversion.shard_jobs import ShardRunner
+
 
 def run(arguments: Namespace) -> None:
     refuse_serve_config(arguments.checkpoint)
-    with progress_bar("converting") as progress:
+    with _shard_runner(arguments.address) as shard_runner, progress_bar("converting") as progress:
         folder = convert(
             arguments.checkpoint,
             arguments.out,
             base=arguments.base,
             merge=arguments.merge,
             progress=progress,
+            shard_runner=shard_runner,
             **conversion_flags(arguments),
         )
     print(f"Wrote {folder}")
+
+
+@contextmanager
+def _shard_runner(address: str | None) -> Iterator["ShardRunner | None"]:
+    """Without an address, Ray is not even imported."""
+    if address is None:
+        yield None
+        return
+    from nemoserve_ray.connection import connected
+    from nemoserve_ray.model.shard_tasks import run_on_ray
+
+    with connected(address):
+        yield run_on_ray

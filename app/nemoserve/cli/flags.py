@@ -7,7 +7,7 @@ from argparse import Action, ArgumentParser, ArgumentTypeError
 
 from nemoserve.versions import installed_versions
 
-_CHECKPOINT_HELP = "a .nemo file, a NeMo 2 or Megatron folder, a Hub id, or an hf:// or s3:// address"
+_CHECKPOINT_HELP = "a .nemo file, a NeMo 2 or Megatron folder, a Hub id, or an hf://, s3://, gs:// or az:// address"
 _DEVICES = ("cuda", "cpu", "neuron")
 
 
@@ -30,7 +30,7 @@ def build_parser() -> ArgumentParser:
     _add_cache_flags(add_command("cache", "list or prune the conversion cache"))
     _add_check_flags(add_command("check", "find the mistakes in a serve config before anything starts"))
     _add_serve_flags(add_command("serve", "serve one model with no YAML, or check and serve a config"))
-    _add_batch_flags(add_command("batch", "answer a file of requests in OpenAI's batch format"))
+    _add_batch_flags(add_command("batch", "answer a table of rows, or a file of requests in OpenAI's batch format"))
     _add_manifest_flags(add_command("manifest", "print a RayService, or a RayJob, for KubeRay"))
     _add_deploy_triton_flags(add_command("deploy-triton", "serve one model, with deploy_vllm_triton.py's flags"))
     _add_selftest_flags(add_command("selftest", "prove that serving works on this hardware"))
@@ -55,7 +55,10 @@ def _add_inspect_flags(parser: ArgumentParser) -> None:
 
 def _add_convert_flags(parser: ArgumentParser) -> None:
     _add_checkpoint_flags(parser)
-    parser.add_argument("out", metavar="OUT", help="a new or empty folder, or an earlier conversion to replace")
+    parser.add_argument(
+        "out", metavar="OUT", help="a folder or an address in a bucket: new, empty or an earlier conversion"
+    )
+    parser.add_argument("--address", help="a Ray cluster whose nodes are to do the work")
     _add_base_flag(parser)
     _add_merge_flag(parser)
 
@@ -106,11 +109,27 @@ def _add_serve_flags(parser: ArgumentParser) -> None:
 
 def _add_batch_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("input", metavar="INPUT", help="JSON lines, each with a custom_id, a url and a body")
+    add("input", metavar="INPUT", help="JSON lines, each with a custom_id, a url and a body; with --model, a table")
     add("output", metavar="OUTPUT", help="gets a record for each line; an unfinished one is continued")
     add("--config", default="serve_config.yaml", help="names the models (default: %(default)s)")
     add("--address", help="a Ray cluster to run on (default: $RAY_ADDRESS, else a local one)")
     add("--restart", action="store_true", help="discard what OUTPUT holds")
+    _add_table_flags(parser)
+
+
+def _add_table_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", metavar="NAME", help="answer each row of a Parquet, CSV or JSONL table with this model")
+    add("--column", help="the column that holds a row's text or chat messages (default: prompt)")
+    add(
+        "--set",
+        action="append",
+        default=[],
+        type=_parse_override,
+        dest="request_fields",
+        metavar="KEY=VALUE",
+        help="a field of each row's request, such as max_tokens=64; may be repeated",
+    )
 
 
 def _add_manifest_flags(parser: ArgumentParser) -> None:
@@ -134,6 +153,8 @@ def _add_manifest_flags(parser: ArgumentParser) -> None:
     add("--redis", metavar="HOST:PORT", help="keep Ray's state there, so that replicas outlive the head")
     add("--in-place", action="store_true", help="start no second cluster for an upgrade; you patch the running one")
     add("--deployed", metavar="FILE", help="the RayService as it runs now, whose worker groups are to keep their order")
+
+    _add_table_flags(parser)  # For --batch.
 
     add_job = parser.add_mutually_exclusive_group().add_argument
     add_job("--batch", nargs=2, metavar=("INPUT", "OUTPUT"), help="print a RayJob that runs this batch")

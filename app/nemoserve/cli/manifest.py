@@ -10,6 +10,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import PurePosixPath
 
+from nemoserve.cli.table_flags import as_flags, row_requests
 from nemoserve.errors import ConfigError
 from nemoserve.json_types import JsonObject
 from nemoserve_ray.kubernetes.deployed import read_deployed
@@ -73,8 +74,11 @@ def _build_manifest(arguments: Namespace, settings: ManifestSettings) -> JsonObj
         for name, args in models_of(config, served=False).items():
             if args.device not in ("auto", arguments.device):
                 _note(f"{name}: it stays on {args.device}, since --device is only for `device: auto`.")
+    requests = row_requests(arguments, models_of(config, served=False))
+    if requests and not arguments.batch:
+        raise ConfigError("--model is for a batch over a table. Add --batch INPUT OUTPUT, or leave it out.")
     if arguments.batch:
-        return ray_job(config, settings, arguments.batch, _note)
+        return ray_job(config, settings, arguments.batch, _note, as_flags(requests) if requests else ())
     deployed = read_deployed(arguments.deployed) if arguments.deployed else []
     return ray_service(config, settings, _note, deployed)
 

@@ -1,7 +1,6 @@
 """`nemoserve verify`: check that a converted folder is the checkpoint's model."""
 
 from argparse import Namespace
-from pathlib import Path
 
 from nemoserve.cli.checkpoint_arguments import conversion_flags, refuse_serve_config
 from nemoserve.cli.printing import print_warning, size_text
@@ -16,7 +15,7 @@ def run(arguments: Namespace) -> None:
     requested = resolve_options(**conversion_flags(arguments))
     with progress_bar("comparing") as progress:
         job = ConversionJob.from_locations(arguments.checkpoint, arguments.base, arguments.merge)
-        plan = verify(job, Path(arguments.out).expanduser(), requested, progress)
+        plan = verify(job, arguments.out, requested, progress)
 
     tensors = f"{len(plan.weights.targets)} tensors ({size_text(plan.weight_bytes)})"
     print(f"{arguments.out} is the checkpoint's model: {tensors} and every setting are equal.")

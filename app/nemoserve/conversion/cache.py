@@ -23,6 +23,7 @@ from nemoserve.conversion.model_plan import ModelPlan
 from nemoserve.conversion.options import ConversionOptions, require_mergeable, require_options_suit_hugging_face
 from nemoserve.conversion.progress import Progress
 from nemoserve.conversion.pruning import CacheEntry, list_entries, prune_cache
+from nemoserve.conversion.shard_jobs import ShardRunner, write_in_shards
 from nemoserve.conversion.source_records import (
     CONVERTER_REVISION,
     SourceRecord,
@@ -42,6 +43,7 @@ class PreparedModel:
     folder: Path
     converted: bool  # False for a hit, and for a model that needs no conversion.
     notes: tuple[str, ...] = ()  # What the user should know about the model.
+    url: str | None = None  # Set if it lies in a bucket. A node then has `folder` only once it has fetched it.
 
 
 class Merge(NamedTuple):
@@ -49,6 +51,25 @@ class Merge(NamedTuple):
 
     adapter: CheckpointSource
     apply: Callable[[ModelPlan], ModelPlan]
+
+
+class _Writer(NamedTuple):
+    """How a model's weights are written."""
+
+    progress: Progress | None
+    runner: ShardRunner | None
+
+    def can_resume(self, plan: ModelPlan) -> bool:
+        """Only a model of several shards is worth dealing out, and has anything to go on from."""
+        return self.runner is not None and len(plan.shards) > 1
+
+    def write(self, plan: ModelPlan, inputs: list[CheckpointSource], folder: Path) -> str:
+        """Write the model, and return the digest of its weights."""
+        if self.runner and self.can_resume(plan):
+            manifest = write_in_shards(plan, inputs, folder, self.runner, self.progress)
+        else:
+            manifest = write_plan(plan, folder, self.progress)
+        return weights_digest({name: tensor["blake3"] for name, tensor in manifest["tensors"].items()})
 
 
 class Cache:
@@ -64,12 +85,13 @@ class Cache:
         progress: Progress | None = None,
         storage: WeightStorage = "cache",
         merge: Merge | None = None,
+        runner: ShardRunner | None = None,
     ) -> PreparedModel:
         """Return a folder that vLLM loads: the checkpoint's own if it is one already, else its conversion.
 
         `storage` says where the converted weights go. With "cache" they are written unless they are there already,
         and with "file" they are written again in any case. With "memory" they stay in the checkpoint. "auto" is
-        "cache" where they fit on the disk, and "memory" where they do not.
+        "cache" where they fit on the disk, and "memory" where they do not. A `runner` writes the shards elsewhere.
         """
         source = locate(checkpoint, accept_hugging_face=True)
         if merge:
@@ -83,6 +105,7 @@ class Cache:
         with writing_to(layout.root):
             for folder in (layout.models, layout.sources, layout.staging, layout.locks):
                 folder.mkdir(parents=True, exist_ok=True)
+            writer = _Writer(progress, runner)
             with layout.lock(key):
                 record = SourceRecord() if storage == "file" else read_source_record(layout.sources / key)
                 recorded_folder = self._recorded_folder(record, source)
@@ -95,9 +118,9 @@ class Cache:
                     try:
                         if merge:
                             inputs = [source, merge.adapter]
-                            prepared = self._convert(merge.apply(plan), inputs, progress, reuse=storage != "file")
+                            prepared = self._convert(merge.apply(plan), inputs, writer, reuse=storage != "file")
                         else:
-                            prepared = self._folder_for(plan, checkpoint, source, progress, storage, recorded_folder)
+                            prepared = self._folder_for(plan, checkpoint, source, writer, storage, recorded_folder)
                     except NoSpaceError:
                         if storage != "auto" or merge:
                             raise
@@ -131,7 +154,7 @@ class Cache:
         plan: ModelPlan,
         checkpoint: str,
         source: CheckpointSource,
-        progress: Progress | None,
+        writer: _Writer,
         storage: WeightStorage,
         earlier_folder: Path | None,
     ) -> PreparedModel:
@@ -142,10 +165,10 @@ class Cache:
         if storage == "memory":
             key = source_key(source, plan.options, storage)
             return self._publish(key, [source], partial(write_without_weights, plan, checkpoint, source))
-        return self._convert(plan, [source], progress, reuse=storage != "file")
+        return self._convert(plan, [source], writer, reuse=storage != "file")
 
     def _convert(
-        self, plan: ModelPlan, inputs: list[CheckpointSource], progress: Progress | None, *, reuse: bool
+        self, plan: ModelPlan, inputs: list[CheckpointSource], writer: _Writer, *, reuse: bool
     ) -> PreparedModel:
         """Convert the checkpoint. With `reuse`, a model of the same content is taken instead, whatever its source."""
         models = self._layout.models
@@ -157,14 +180,16 @@ class Cache:
                 _refuse_if_changed(inputs)
                 if _touch_if_present(folder):
                     return PreparedModel(folder, converted=False)
-            return self._publish(key, inputs, partial(_write_with_weights, plan, progress))
+            return self._publish(key, inputs, partial(writer.write, plan, inputs), resumable=writer.can_resume(plan))
 
-    def _publish(self, key: str, inputs: list[CheckpointSource], write: Callable[[Path], str]) -> PreparedModel:
+    def _publish(
+        self, key: str, inputs: list[CheckpointSource], write: Callable[[Path], str], *, resumable: bool = False
+    ) -> PreparedModel:
         """Add the model `<key>-<digest>`, where `write` fills a folder and returns the digest.
 
         The caller holds the lock of `key`.
         """
-        with staging_folder(self._layout.staging / key) as staging:
+        with staging_folder(self._layout.staging / key, resumable=resumable) as staging:
             digest = write(staging)
             _refuse_if_changed(inputs)
             folder = self._layout.models / f"{key}-{digest}"
@@ -228,9 +253,3 @@ def _touch_if_present(folder: Path) -> bool:
     except PermissionError:  # Another user's entry serves all the same.
         pass
     return True
-
-
-def _write_with_weights(plan: ModelPlan, progress: Progress | None, folder: Path) -> str:
-    """Write the model, and return the digest of its weights."""
-    manifest = write_plan(plan, folder, progress)
-    return weights_digest({name: tensor["blake3"] for name, tensor in manifest["tensors"].items()})

@@ -6,11 +6,11 @@ from contextlib import closing
 from blake3 import blake3
 
 from nemoserve.conversion.manifest import Manifest, build_manifest, digest_of
-from nemoserve.conversion.model_plan import ModelPlan
+from nemoserve.conversion.plan import ConversionPlan
 from nemoserve.conversion.streaming import stream_weights
 
 
-def plan_key(plan: ModelPlan) -> str:
+def plan_key(plan: ConversionPlan) -> str:
     """A digest of all that the plan writes but the bytes of the weights."""
     return plan_key_of(build_manifest(plan, tensor_digests={}))
 
@@ -25,7 +25,7 @@ def weights_digest(tensor_digests: Mapping[str, str | None]) -> str:
     return digest_of(dict(tensor_digests))
 
 
-def read_weights_digest(plan: ModelPlan) -> str:
+def read_weights_digest(plan: ConversionPlan) -> str:
     """The digest of the weights that the plan would write, found without writing."""
     digests = {target.name: blake3() for target in plan.weights.targets}
     with closing(stream_weights(plan)) as slices:

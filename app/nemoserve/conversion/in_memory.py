@@ -5,7 +5,7 @@ Its `source.json` says where the checkpoint is. Each of vLLM's workers reads tha
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -38,6 +38,12 @@ class _SourceFile(TypedDict):
 
 def write_without_weights(plan: ModelPlan, checkpoint: str, source: CheckpointSource, folder: Path) -> str:
     """Write all of a model but its weights. Returns a digest of the folder, which changes when their files do."""
+    files = files_without_weights(plan, checkpoint, source)
+    write_durable_files(folder, files)
+    return digest_of([json.loads(files[SOURCE_FILE]), json.loads(files[MANIFEST_FILE])["files"]])
+
+
+def files_without_weights(plan: ModelPlan, checkpoint: str, source: CheckpointSource) -> dict[str, bytes]:
     manifest = build_manifest(plan, tensor_digests={})
     tokenizer = plan.options.tokenizer_location
     source_file = _SourceFile(
@@ -50,13 +56,17 @@ def write_without_weights(plan: ModelPlan, checkpoint: str, source: CheckpointSo
     files = {name: content for name, content in plan.hf_files.items() if ".safetensors" not in name}
     files[MANIFEST_FILE] = to_json(manifest)
     files[SOURCE_FILE] = to_json(source_file)
-    write_durable_files(folder, files)
-    return digest_of([source_file, manifest["files"]])
+    return files
 
 
 def leaves_weights_in_checkpoint(folder: Path) -> bool:
     """Whether `write_without_weights` wrote this folder, so that its weights have to come from `read_tensors`."""
-    return (folder / SOURCE_FILE).is_file() and (folder / MANIFEST_FILE).is_file()
+    return has_no_weights([name for name in (SOURCE_FILE, MANIFEST_FILE) if (folder / name).is_file()])
+
+
+def has_no_weights(file_names: Collection[str]) -> bool:
+    """The same, for a folder of which the files are known."""
+    return SOURCE_FILE in file_names and MANIFEST_FILE in file_names
 
 
 def read_tensors(folder: Path, wanted: Callable[[str], bool]) -> Iterator[tuple[TargetTensor, bytearray]]:

@@ -10,7 +10,7 @@ from blake3 import blake3
 from nemoserve.conversion.plan import ConversionPlan
 from nemoserve.errors import OutputError
 from nemoserve.json_types import JsonObject
-from nemoserve.storage.blobs import local_blob
+from nemoserve.storage.blobs import Tree, local_blob
 
 MANIFEST_FILE = "nemoserve.json"
 FORMAT_VERSION = 1
@@ -118,9 +118,15 @@ def build_manifest(plan: ConversionPlan, tensor_digests: Mapping[str, str]) -> M
 def read_manifest(folder: Path) -> Manifest | None:
     """The folder's manifest, or None if nemoserve did not write the folder. Only its version is checked."""
     path = folder / MANIFEST_FILE
-    if not path.is_file():
+    return manifest_in({MANIFEST_FILE: local_blob(str(path))}) if path.is_file() else None
+
+
+def manifest_in(files: Tree) -> Manifest | None:
+    """The same, for a folder anywhere."""
+    if MANIFEST_FILE not in files:
         return None
-    manifest = local_blob(str(path)).json()
+    path = files[MANIFEST_FILE].name
+    manifest = files[MANIFEST_FILE].json()
     version = manifest.get("format_version") if isinstance(manifest, dict) else None
     if version != FORMAT_VERSION:
         raise OutputError(

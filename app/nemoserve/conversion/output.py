@@ -9,21 +9,25 @@ from nemoserve.conversion.manifest import MANIFEST_FILE, read_manifest
 from nemoserve.storage.publishing import publishing_inside, writing_to
 
 # Every file that a conversion may write. Those of an earlier one are removed, and the user's own files stay.
-_CONVERTED_FILES = re.compile(
+CONVERTED_FILES = re.compile(
     r"model-\d+-of-\d+\.safetensors|model\.safetensors\.index\.json|chat_template\.jinja"
     r"|(config|config_sentence_transformers|generation_config|tokenizer|tokenizer_config|nemoserve)\.json"
     r"|(video_)?preprocessor_config\.json"
     r"|adapter_model\.safetensors|(adapter_config|prompt_format)\.json"
 )
 # Nothing loads without its config, so that comes last: a kill never leaves a model of old and new files that loads.
-_PUBLISHED_LAST = (MANIFEST_FILE, "config.json", "adapter_config.json")
+PUBLISHED_LAST = (MANIFEST_FILE, "config.json", "adapter_config.json")
 
 
 @contextmanager
-def staged_output(folder: Path) -> Iterator[Path]:
+def staged_output(folder: Path, *, resumable: bool = False) -> Iterator[Path]:
     """Yield an empty folder to convert into. If the block succeeds, its files replace any conversion in `folder`."""
     publishing = publishing_inside(
-        folder, is_earlier_output=_is_conversion, replaced_files=_CONVERTED_FILES, published_last=_PUBLISHED_LAST
+        folder,
+        is_earlier_output=_is_conversion,
+        replaced_files=CONVERTED_FILES,
+        published_last=PUBLISHED_LAST,
+        resumable=resumable,
     )
     with writing_to(folder), publishing as staging:
         yield staging

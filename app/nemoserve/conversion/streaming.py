@@ -21,7 +21,7 @@ _LOCAL_SLICE_BYTES = 4 * 2**20
 _LOCAL_READERS = 2
 # Remote ones must outweigh a round trip.
 _REMOTE_SLICE_BYTES = 8 * 2**20
-_REMOTE_READERS = 8
+_REMOTE_READERS = 16
 # Each slice of a transposed matrix takes a pass over all of its source.
 _TRANSPOSED_SLICE_BYTES = 16 * 2**20
 
@@ -35,13 +35,18 @@ class TensorSlice(NamedTuple):
 
 def stream_weights(plan: ConversionPlan) -> Generator[TensorSlice, None, None]:
     """Yield every slice of every tensor of the plan. Close the generator to stop its reading threads."""
+    require_equal_copies(plan)
+    yield from stream_targets(plan.weights.targets, plan.remote)
+
+
+def require_equal_copies(plan: ConversionPlan) -> None:
+    """Check each tensor that the plan drops as a copy of another."""
     for copy, original in plan.weights.must_be_equal:
         if not _have_equal_values(copy, original, plan.remote):
             raise CheckpointError(
                 f"The training config ties the output layer to the embedding, but {copy.key} differs from it. "
                 "If they were not tied, use `--set share_embeddings_and_output_weights=false`."
             )
-    yield from _stream(plan.weights.targets, plan.remote)
 
 
 def take_tensor(slices: Iterator[TensorSlice], target: TargetTensor) -> Iterator[memoryview]:
@@ -54,13 +59,13 @@ def take_tensor(slices: Iterator[TensorSlice], target: TargetTensor) -> Iterator
 
 
 def _have_equal_values(first: LazyTensor, second: LazyTensor, remote: bool) -> bool:
-    first_slices = _stream([TargetTensor(first.key, first, "float32")], remote)
-    second_slices = _stream([TargetTensor(second.key, second, "float32")], remote)
+    first_slices = stream_targets([TargetTensor(first.key, first, "float32")], remote)
+    second_slices = stream_targets([TargetTensor(second.key, second, "float32")], remote)
     pairs = zip(first_slices, second_slices, strict=True)
     return all(left.data.tobytes() == right.data.tobytes() for left, right in pairs)
 
 
-def _stream(targets: Iterable[TargetTensor], remote: bool) -> Iterator[TensorSlice]:
+def stream_targets(targets: Iterable[TargetTensor], remote: bool) -> Generator[TensorSlice, None, None]:
     slice_bytes = _REMOTE_SLICE_BYTES if remote else _LOCAL_SLICE_BYTES
     readers = _REMOTE_READERS if remote else _LOCAL_READERS
     read_ahead: deque[Future[TensorSlice]] = deque()

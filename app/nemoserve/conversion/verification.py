@@ -7,7 +7,7 @@ from pathlib import Path
 import orjson
 from blake3 import blake3
 
-from nemoserve.conversion.manifest import MANIFEST_FILE, build_manifest, read_manifest, tolerates_unknown
+from nemoserve.conversion.manifest import MANIFEST_FILE, build_manifest, manifest_in, tolerates_unknown
 from nemoserve.conversion.options import ConversionOptions
 from nemoserve.conversion.plan import ConversionPlan
 from nemoserve.conversion.progress import Progress, ProgressCounter
@@ -16,7 +16,7 @@ from nemoserve.conversion.streaming import stream_weights
 from nemoserve.errors import NemoserveError
 from nemoserve.storage.blobs import Blob
 from nemoserve.storage.damage import reporting_damage
-from nemoserve.storage.disk import LocalStore
+from nemoserve.storage.locations import store_of
 
 # Loaders would prefer these to the files that were compared.
 _OVERRIDING_FILES = ("chat_template.jinja", "special_tokens_map.json", "added_tokens.json", "adapter_config.json")
@@ -30,15 +30,16 @@ class DifferenceError(NemoserveError):
 class ConvertedFolder:
     """A folder that a conversion wrote. Nothing in it is trusted, not even its manifest."""
 
-    def __init__(self, folder: Path) -> None:
-        self._files = LocalStore().tree(str(folder), 1)
-        manifest = read_manifest(folder)
+    def __init__(self, folder: Path | str) -> None:
+        store, path = store_of(str(folder))
+        self._files = store.tree(path, 1)
+        manifest = manifest_in(self._files)
         if manifest is None:
             raise DifferenceError(
                 f"{folder} has no {MANIFEST_FILE}, so it is not a finished conversion. Convert again."
             )
         self._manifest = manifest
-        self._manifest_path = str(folder / MANIFEST_FILE)
+        self._manifest_path = f"{folder}/{MANIFEST_FILE}"
 
     def options_used(self, requested: ConversionOptions) -> ConversionOptions:
         """The options that the folder was converted with, save where `requested` sets one."""

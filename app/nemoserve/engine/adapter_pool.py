@@ -7,7 +7,6 @@ from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 OVERTAKING_LIMIT_S = 1.0  # Once a request has waited this long for a slot, no later one may overtake it.
@@ -17,9 +16,9 @@ logger = logging.getLogger(__name__)
 
 
 class AdapterLoader(Protocol):
-    """What the pool needs from an engine."""
+    """What the pool needs from an engine. An adapter's `folder` is a path, or an address in a bucket."""
 
-    async def load_adapter(self, version: str, folder: Path) -> None: ...
+    async def load_adapter(self, version: str, folder: str) -> None: ...
 
     async def unload_adapter(self, version: str) -> None: ...
 
@@ -54,7 +53,7 @@ class AdapterPool:
         self._load_tasks: set[asyncio.Task[None]] = set()  # The event loop holds tasks weakly.
 
     @asynccontextmanager
-    async def hold(self, version: str, folder: Path) -> AsyncIterator[bool]:
+    async def hold(self, version: str, folder: str) -> AsyncIterator[bool]:
         """Waits for a slot, and keeps the adapter loaded for one request. Yields whether it was loaded already."""
         request = _WaitingRequest(version, self._clock(), asyncio.get_running_loop().create_future())
         self._waiting.append(request)
@@ -101,7 +100,7 @@ class AdapterPool:
             self._loaded[version] = self._clock()
             self._loaded.move_to_end(version)
 
-    def _start_loading(self, version: str, folder: Path) -> asyncio.Task[None]:
+    def _start_loading(self, version: str, folder: str) -> asyncio.Task[None]:
         def on_done(task: asyncio.Task[None]) -> None:
             self._load_tasks.discard(task)
             if not task.cancelled() and task.exception():  # Its client may have left, and then nobody else would know.
@@ -112,7 +111,7 @@ class AdapterPool:
         task.add_done_callback(on_done)
         return task
 
-    async def _load(self, version: str, folder: Path) -> None:
+    async def _load(self, version: str, folder: str) -> None:
         async with self._load_lock:
             if version in self._loaded:
                 return

@@ -6,19 +6,23 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from nemoserve.adapters.base import AdapterBase
+from nemoserve.adapters.bucket_store import BucketAdapterStore
 from nemoserve.adapters.merging import plan_merge
 from nemoserve.adapters.sources import conflict_message, list_sources
 from nemoserve.adapters.store import AdapterStore
 from nemoserve.checkpoint.source import locate
 from nemoserve.config import ModelArgs, cache_root
+from nemoserve.conversion.bucket_cache import BucketCache, keep_in_use
 from nemoserve.conversion.cache import Cache, Merge, PreparedModel
+from nemoserve.conversion.caches import model_files, open_cache
 from nemoserve.conversion.options import ConversionOptions, resolve_options
 from nemoserve.conversion.progress import Progress
+from nemoserve.conversion.shard_jobs import ShardRunner
 from nemoserve.engine.adapter_kinds import as_served
 from nemoserve.engine.devices import resolve_device
 from nemoserve.errors import ConfigError, did_you_mean
 from nemoserve.protocol.calls import AdapterRef
-from nemoserve.storage.addresses import is_address, require_well_formed
+from nemoserve.storage.addresses import require_well_formed
 
 logger = logging.getLogger(__name__)
 
@@ -39,19 +43,21 @@ def conversion_options(args: ModelArgs) -> ConversionOptions:
     )
 
 
-def prepare_folder(args: ModelArgs, progress: Progress | None = None) -> PreparedModel:
+def prepare_folder(
+    args: ModelArgs, progress: Progress | None = None, runner: ShardRunner | None = None
+) -> PreparedModel:
     """Converts the checkpoint, unless the cache has it already.
 
     The folder is then reserved, so that it cannot be pruned before `lease_from_cache` protects it.
     """
-    if args.cache_dir and is_address(args.cache_dir):
-        raise ConfigError(f"args.cache_dir: {args.cache_dir} is not a folder. Mount the storage, and give its path.")
     for location in (args.adapter_dir, *args.adapters.values()):
         if location:
             require_well_formed(location)
-    cache = Cache(cache_root(args.cache_dir))
-    prepared = cache.prepare(args.checkpoint, conversion_options(args), progress, args.weight_storage, _merge_of(args))
-    cache.reserve(prepared.folder)
+    cache = open_cache(args.cache_dir)
+    options = conversion_options(args)
+    prepared = cache.prepare(args.checkpoint, options, progress, args.weight_storage, _merge_of(args), runner)
+    if isinstance(cache, Cache):
+        cache.reserve(prepared.folder)
     for note in prepared.notes:
         logger.warning("%s: %s", args.checkpoint, note)
     return prepared
@@ -64,8 +70,12 @@ def _merge_of(args: ModelArgs) -> Merge | None:
     return Merge(adapter, lambda plan: plan_merge(plan, adapter, scratch=None, check_values=True))
 
 
-def lease_from_cache(args: ModelArgs, folder: Path, adapters: Iterable[AdapterRef] = ()) -> ExitStack:
+def lease_from_cache(
+    args: ModelArgs, folder: Path, adapters: Iterable[AdapterRef] = (), url: str | None = None
+) -> ExitStack:
     """Keeps a model and these adapters from being pruned, until the result is closed or the process ends."""
+    if url:
+        return keep_in_use([url, *{adapter.folder.rpartition("/versions/")[0] for adapter in adapters}])
     cache = Cache(cache_root(args.cache_dir))
     adapter_stores = {Path(adapter.folder).parent.parent for adapter in adapters}  # Each is in STORE/versions/.
     leases = ExitStack()
@@ -75,20 +85,35 @@ def lease_from_cache(args: ModelArgs, folder: Path, adapters: Iterable[AdapterRe
     return leases
 
 
-def adapter_dtype(args: ModelArgs, folder: Path, base: AdapterBase) -> str:
+def adapter_base(args: ModelArgs, folder: Path, url: str | None) -> AdapterBase:
+    """The model as its adapters have to fit it. A model that they cannot be checked against is refused."""
+    return as_served(AdapterBase.from_files(url or str(folder), model_files(folder, url)), args)
+
+
+def open_adapter_store(args: ModelArgs, owner: str, base: AdapterBase, max_rank: int) -> AdapterStore:
+    """The place in the cache for the adapters of the served model `owner`."""
+    folder = Cache(cache_root(args.cache_dir)).adapters_folder(owner, base.fingerprint)
+    dtype = adapter_dtype(args, base)
+    cache = open_cache(args.cache_dir)
+    if isinstance(cache, BucketCache):
+        return BucketAdapterStore(cache.adapters_address(owner, base.fingerprint), folder, base, max_rank, dtype)
+    return AdapterStore(folder, base, max_rank, dtype)
+
+
+def adapter_dtype(args: ModelArgs, base: AdapterBase) -> str:
     """Returns the narrowest dtype in which the engine may store an adapter or compute with it.
 
     An adapter's values have to fit in that dtype, or they would overflow.
     """
     if args.dtype == "auto":
-        model_dtype = _resolve_auto_dtype(args, folder, base)
+        model_dtype = _resolve_auto_dtype(args, base)
     else:
         model_dtype = _DTYPE_ALIASES.get(args.dtype, args.dtype)
     dtypes_in_use = (model_dtype, args.engine.get("lora_dtype"))
     return next(dtype for dtype in _DTYPES_NARROWEST_FIRST if dtype in dtypes_in_use)
 
 
-def _resolve_auto_dtype(args: ModelArgs, folder: Path, base: AdapterBase) -> str:
+def _resolve_auto_dtype(args: ModelArgs, base: AdapterBase) -> str:
     """Predicts what vLLM makes of `dtype: auto`. It always chooses 16 bits, even for float32 weights."""
     if resolve_device(args) == "cuda":  # A GPU older than Ampere has no bfloat16, and which one comes is not known.
         return "float16"
@@ -96,7 +121,7 @@ def _resolve_auto_dtype(args: ModelArgs, folder: Path, base: AdapterBase) -> str
     if stored_dtype in ("bfloat16", "float16"):
         return str(stored_dtype)
     is_causal = any(name.endswith("ForCausalLM") for name in base.config.get("architectures") or ())
-    is_pooling_model = not is_causal or args.engine.get("runner") == "pooling" or (folder / "modules.json").exists()
+    is_pooling_model = not is_causal or args.engine.get("runner") == "pooling" or not base.generates
     return "float16" if is_pooling_model else "bfloat16"
 
 
@@ -106,11 +131,10 @@ class AdapterConverter:
     A served model does not use this. Its conversion actor watches its adapters for changes.
     """
 
-    def __init__(self, args: ModelArgs, folder: Path, max_rank: int) -> None:
-        base = as_served(AdapterBase.from_folder(folder), args)
+    def __init__(self, args: ModelArgs, folder: Path, max_rank: int, url: str | None = None) -> None:
+        base = adapter_base(args, folder, url)
         self._base_fingerprint = base.fingerprint
-        store_folder = Cache(cache_root(args.cache_dir)).adapters_folder("not served", base.fingerprint)
-        self._store = AdapterStore(store_folder, base, max_rank, adapter_dtype(args, folder, base))
+        self._store = open_adapter_store(args, "not served", base, max_rank)
         self._sources_by_name = list_sources(args.adapters, args.adapter_dir)
 
     def convert(self, name: str) -> tuple[AdapterRef, int]:
@@ -122,4 +146,4 @@ class AdapterConverter:
         if len(sources) > 1:
             raise ConfigError(conflict_message(name, sources))
         version, rank = self._store.convert(sources[0].locate())
-        return AdapterRef(name, version, str(self._store.versions / version), self._base_fingerprint), rank
+        return AdapterRef(name, version, f"{self._store.versions_location}/{version}", self._base_fingerprint), rank

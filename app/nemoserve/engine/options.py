@@ -5,15 +5,17 @@ from pathlib import Path
 
 from nemoserve.adapters.base import AdapterBase
 from nemoserve.config import LORA_RANKS, Device, ModelArgs, cache_root
+from nemoserve.conversion.caches import model_files
 from nemoserve.conversion.hf_files import TEMPLATE_FILE
-from nemoserve.conversion.in_memory import leaves_weights_in_checkpoint
-from nemoserve.conversion.manifest import read_manifest
+from nemoserve.conversion.in_memory import has_no_weights
+from nemoserve.conversion.manifest import manifest_in
 from nemoserve.engine.adapter_kinds import adapter_options
 from nemoserve.engine.sizing.kv_cache import SPARE_TOKENS
 from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.engine.vllm_internals.kv_zeroing import ZERO_KV_BLOCKS_VARIABLE
 from nemoserve.engine.vllm_internals.loader import LOAD_FORMAT
 from nemoserve.json_types import JsonObject
+from nemoserve.storage.node_cache import NodeCache
 
 GPU_MEMORY_SHARE = 0.9
 _CPU_KV_CACHE_BYTES = 2 * 2**30
@@ -46,6 +48,7 @@ class EngineSpec:
     input_prefixes: dict[str, str] = field(default_factory=dict)  # By `input_type`. They override the model's own.
     task: str | None = None  # As the manifest has it. None for a model that nemoserve did not convert.
     device: Device = "cpu"
+    url: str | None = None  # If the model is in a bucket, each node fetches it from here into `folder`.
     has_adapters: bool = False
     adapts_experts: bool = False
     trusts_embeddings: bool = False  # Whether a client may send a prompt as embeddings.
@@ -57,27 +60,38 @@ class EngineSpec:
 
 
 def engine_spec(
-    args: ModelArgs, device: Device, folder: Path, shape: ModelShape, *, stage_bundles: bool | None
+    args: ModelArgs,
+    device: Device,
+    folder: Path,
+    shape: ModelShape,
+    *,
+    stage_bundles: bool | None,
+    url: str | None = None,
 ) -> EngineSpec:
     """Works out how to start the engine for the converted model in `folder`.
 
     `stage_bundles` says whether each bundle of the Ray placement group holds a whole pipeline stage, as opposed to one
     worker. It is None where there is no placement group.
     """
-    manifest = read_manifest(folder)
+    files = model_files(folder, url)
+    manifest = manifest_in(files)
     task = manifest.get("task") if manifest else None
     options = (
         _default_options(args, device, folder, shape, task)
         | (_TEXT_ONLY if manifest is not None and manifest.get("takes_images") is False else {})
         | args.engine
-        | (adapter_options(AdapterBase.from_folder(folder), args) if args.has_adapters else {})
+        | (adapter_options(AdapterBase.from_files(url or str(folder), files), args) if args.has_adapters else {})
         | _fixed_options(args, device, folder, stage_bundles)
+        | ({"load_format": LOAD_FORMAT} if has_no_weights(files) else {})
         | lora_options(args, shape)
     )
     return EngineSpec(
         folder=folder,
         options={key: value for key, value in options.items() if value is not None},
-        environment=_environment(args, device),
+        environment=_environment(
+            args, device, NodeCache.that_holds(folder).root if url else cache_root(args.cache_dir)
+        ),
+        url=url,
         trusts_templates=bool(args.engine.get("trust_request_chat_template")),
         input_prefixes=args.input_prefixes.model_dump(exclude_none=True),
         task=task,
@@ -147,7 +161,7 @@ def _default_options(args: ModelArgs, device: Device, folder: Path, shape: Model
 
 def _fixed_options(args: ModelArgs, device: Device, folder: Path, stage_bundles: bool | None) -> JsonObject:
     """Returns the options that follow from the model's other settings, and so win over `engine`."""
-    options = {
+    return {
         "model": str(folder),
         "dtype": args.dtype,
         "max_model_len": args.max_model_len,
@@ -157,9 +171,6 @@ def _fixed_options(args: ModelArgs, device: Device, folder: Path, stage_bundles:
         "distributed_executor_backend": _executor_backend(args, device, stage_bundles),
         "worker_extension_cls": _WORKER_EXTENSION,
     }
-    if leaves_weights_in_checkpoint(folder):
-        options["load_format"] = LOAD_FORMAT
-    return options
 
 
 def _executor_backend(args: ModelArgs, device: Device, stage_bundles: bool | None) -> str:
@@ -172,7 +183,7 @@ def _executor_backend(args: ModelArgs, device: Device, stage_bundles: bool | Non
     return _BUNDLE_EXECUTOR
 
 
-def _environment(args: ModelArgs, device: Device) -> dict[str, str]:
+def _environment(args: ModelArgs, device: Device, cache: Path) -> dict[str, str]:
     environment = {
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_MAX_STOP_STRINGS": "64",  # vLLM's 4 would have to cover the model's own stops too.
@@ -181,7 +192,7 @@ def _environment(args: ModelArgs, device: Device) -> dict[str, str]:
         environment[ZERO_KV_BLOCKS_VARIABLE] = "1"
     if device == "cuda":
         # In the cache, what vLLM compiles outlives the pod and serves the other replicas too.
-        environment["VLLM_CACHE_ROOT"] = str(cache_root(args.cache_dir) / "vllm")
+        environment["VLLM_CACHE_ROOT"] = str(cache / "vllm")
     if device == "cpu":
         if args.engine.get("enforce_eager", True):
             environment["TORCH_COMPILE_DISABLE"] = "1"

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nemoserve.conversion.options import ConversionOptions, resolve_options
 from nemoserve.conversion.output import staged_output
@@ -14,6 +15,10 @@ from nemoserve.conversion.writing import write_plan
 from nemoserve.errors import ConfigError, OutputError
 from nemoserve.local.conversion_job import ConversionJob
 from nemoserve.storage.addresses import is_address
+from nemoserve.storage.locations import store_of
+
+if TYPE_CHECKING:
+    from nemoserve.conversion.shard_jobs import ShardRunner
 
 logger = logging.getLogger(__name__)
 
@@ -32,18 +37,20 @@ def convert(
     base: str | Path | None = None,
     merge: str | Path | None = None,
     progress: Progress | None = None,
-) -> Path:
+    shard_runner: "ShardRunner | None" = None,
+) -> Path | str:
     """Convert a checkpoint of NeMo or Megatron into a folder that transformers and vLLM load, and return that folder.
 
     With `base`, `checkpoint` is a LoRA adapter of that model, and the folder is one that PEFT and vLLM load. With
     `merge`, that adapter is folded into the model.
 
-    `out` must be new, empty or an earlier conversion, which is replaced. Raises a `NemoserveError` that names the
-    cause and the remedy for whatever cannot be converted exactly, and logs a warning for what converts with a caveat.
+    `out` must be new, empty or an earlier conversion, which is replaced. If it is an address in a bucket, the result is
+    that address. A `shard_runner` has the weights written elsewhere, such as on a Ray cluster.
+
+    Raises a `NemoserveError` that names the cause and the remedy for whatever cannot be converted exactly, and logs a
+    warning for what converts with a caveat.
     """
-    if is_address(os.fspath(out)):
-        raise OutputError(f"{out} is not a local folder. Convert into one, then upload it.")
-    folder = Path(out).expanduser().absolute()
+    folder = store_of(os.fspath(out))[1] if is_address(os.fspath(out)) else Path(out).expanduser().absolute()
     options = resolve_options(
         dtype=dtype,
         model_type=model_type,
@@ -56,17 +63,41 @@ def convert(
     job = ConversionJob.from_locations(os.fspath(checkpoint), base, merge)
     if job.has_input_at(folder):
         raise OutputError(f"{folder} is also an input, and would be replaced. Choose another folder.")
-    with staged_output(folder) as staging:
-        plan = job.plan(options, scratch=staging)
-        write_plan(plan, staging, progress)
-        job.refuse_if_changed()
+    if isinstance(folder, Path) and shard_runner is None:
+        with staged_output(folder) as staging:
+            plan = job.plan(options, scratch=staging)
+            write_plan(plan, staging, progress)
+            job.refuse_if_changed()
+    else:
+        plan = _convert_in_shards(job, options, folder, shard_runner, progress)
     for note in plan.notes:
         logger.warning("%s", note)
     return folder
 
 
+def _convert_in_shards(
+    job: ConversionJob,
+    options: ConversionOptions,
+    out: Path | str,
+    runner: "ShardRunner | None",
+    progress: Progress | None,
+) -> ConversionPlan:
+    # These take half a second to import, which a conversion on one disk does without.
+    from nemoserve.conversion.bucket_output import write_to_bucket
+    from nemoserve.conversion.shard_jobs import run_here, write_in_shards
+
+    if isinstance(out, str):
+        plan = job.plan(options)
+        write_to_bucket(plan, job.weight_sources, out, runner or run_here, progress)
+        return plan
+    with staged_output(out, resumable=True) as staging:
+        plan = job.plan(options, scratch=staging)
+        write_in_shards(plan, job.weight_sources, staging, runner or run_here, progress)
+    return plan
+
+
 def verify(
-    job: ConversionJob, folder: Path, requested: ConversionOptions, progress: Progress | None = None
+    job: ConversionJob, folder: Path | str, requested: ConversionOptions, progress: Progress | None = None
 ) -> ConversionPlan:
     """Check that `folder` holds what the job converts to, and return the plan that it was compared with.
 

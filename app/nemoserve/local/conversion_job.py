@@ -50,15 +50,19 @@ class ConversionJob:
             return model_plan
         return plan_merge(model_plan, self.merge, scratch, check_values=True)
 
-    def has_input_at(self, path: Path) -> bool:
-        inputs = [source for source in (self.source, self.base, self.merge) if source is not None]
-        return any(Path(source.name).resolve() == path.resolve() for source in inputs)
+    @property
+    def weight_sources(self) -> list[CheckpointSource]:
+        """The checkpoints whose weights are read."""
+        return [self.source] if self.merge is None else [self.source, self.merge]
+
+    def has_input_at(self, path: Path | str) -> bool:
+        names = [source.name for source in (self.source, self.base, self.merge) if source is not None]
+        return path in names or any(Path(name).resolve() == Path(path).resolve() for name in names)
 
     def refuse_if_changed(self) -> None:
         """Raise if a checkpoint whose weights were read has been written to since it was found."""
-        self.source.refuse_if_changed()
-        if self.merge is not None:
-            self.merge.refuse_if_changed()
+        for source in self.weight_sources:
+            source.refuse_if_changed()
 
 
 def _plan_adapter_of(

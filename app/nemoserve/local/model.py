@@ -20,6 +20,7 @@ from nemoserve.engine.startup import start_vllm_in_users_program
 from nemoserve.errors import ArgumentError, ConfigError, EngineError, RefusedError, ReplicaLostError, did_you_mean
 from nemoserve.json_types import JsonObject
 from nemoserve.protocol.calls import AdapterRef, Call, Frame
+from nemoserve.storage.node_cache import NodeCache
 
 if TYPE_CHECKING:
     import torch
@@ -73,9 +74,10 @@ class LocalModel:
 
     def __init__(self, args: ModelArgs) -> None:
         device = resolve_device(args)
-        self.folder = prepare_folder(args).folder
+        prepared = prepare_folder(args)
+        self.folder, self._url = prepared.folder, prepared.url
         self._server: VllmServer | None = None
-        shape = ModelShape.from_folder(self.folder)
+        shape = ModelShape.from_folder(self.folder, self._url)
         shape.check(args, device)
 
         engine_defaults = {"max_logprobs": -1}  # Beam search and logits need more than vLLM's 20 candidates.
@@ -84,13 +86,15 @@ class LocalModel:
             engine_defaults["max_lora_rank"] = self._convert_adapters(args)
         args = args.model_copy(update={"engine": engine_defaults | args.engine})
 
-        self._spec = engine_spec(args, device, self.folder, shape, stage_bundles=None)
-        self._leases = lease_from_cache(args, self.folder, self.adapters.values())
+        self._spec = engine_spec(args, device, self.folder, shape, stage_bundles=None, url=self._url)
+        self._leases = lease_from_cache(args, self.folder, self.adapters.values(), self._url)
+        if self._url:
+            self._leases.enter_context(NodeCache.that_holds(self.folder).hold(self._url))
         self._environment = self._spec.environment | _share_of_cores(args, device)
 
     def _convert_adapters(self, args: ModelArgs) -> int:
         """Returns the highest of their ranks."""
-        converter = AdapterConverter(args, self.folder, args.engine.get("max_lora_rank", LORA_RANKS[-1]))
+        converter = AdapterConverter(args, self.folder, args.engine.get("max_lora_rank", LORA_RANKS[-1]), self._url)
         ranks = []
         for name in args.adapters:
             self.adapters[name], rank = converter.convert(name)

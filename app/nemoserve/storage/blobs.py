@@ -131,6 +131,31 @@ def read_exactly(descriptor: int, offset: int, buffer: memoryview) -> None:
         buffer = buffer[count:]
 
 
+def memory_blob(name: str, content: bytes) -> Blob:
+    def read_at(offset: int, buffer: memoryview) -> None:
+        buffer[:] = content[offset : offset + len(buffer)]
+
+    return Blob(name, len(content), read_at)
+
+
+def with_ends_in_memory(blob: Blob, end_bytes: int) -> Blob:
+    """Read the first and the last bytes now, for a format that has small records at both of its ends."""
+    head_size = blob.size if blob.size <= 2 * end_bytes else end_bytes
+    tail_start = max(head_size, blob.size - end_bytes)
+    head = blob.head(head_size)
+    tail = blob.part(tail_start, blob.size - tail_start).head(end_bytes)
+
+    def read_at(offset: int, buffer: memoryview) -> None:
+        if offset + len(buffer) <= head_size:
+            buffer[:] = head[offset : offset + len(buffer)]
+        elif offset >= tail_start:
+            buffer[:] = tail[offset - tail_start : offset - tail_start + len(buffer)]
+        else:
+            blob.read_into(offset, buffer)
+
+    return replace(blob, read_at=read_at, start=0)
+
+
 def local_blob(path: str, status: os.stat_result | None = None) -> Blob:
     """A file on the local disk. A caller that already has the file's `status` can pass it to save a system call."""
 

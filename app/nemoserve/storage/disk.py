@@ -50,8 +50,11 @@ class LocalStore(Store):
                 listing.folders.append(name)
         return listing
 
-    def move_in(self, file: Path, path: str) -> None:
+    def put(self, file: Path, path: str) -> None:
         file.rename(path)
+
+    def write(self, path: str, content: bytes) -> None:
+        Path(path).write_bytes(content)
 
     def remove(self, path: str) -> None:
         if os.path.isdir(path) and not os.path.islink(path):

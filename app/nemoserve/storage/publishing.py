@@ -80,14 +80,21 @@ def publish_text(path: Path, text: str, *, draft: Path) -> None:
 
 
 @contextmanager
-def staging_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder at `path`. Whatever has not been published from it by the end is removed."""
-    shutil.rmtree(path, ignore_errors=True)  # A killed process may have left one.
-    path.mkdir()
+def staging_folder(path: Path, *, resumable: bool = False) -> Iterator[Path]:
+    """Yield an empty folder at `path`. Whatever has not been published from it by the end is removed.
+
+    If it is `resumable`, it keeps what an earlier attempt left, and stays if this one fails.
+    """
+    if not resumable:
+        shutil.rmtree(path, ignore_errors=True)  # A killed process may have left one.
+    path.mkdir(exist_ok=resumable)
     try:
         yield path
-    finally:
-        shutil.rmtree(path, ignore_errors=True)
+    except BaseException:
+        if not resumable:
+            shutil.rmtree(path, ignore_errors=True)
+        raise
+    shutil.rmtree(path, ignore_errors=True)
 
 
 def publish_unless_present(staging: Path, destination: Path) -> None:
@@ -121,6 +128,7 @@ def publishing_inside(
     is_earlier_output: Callable[[Path], bool],
     replaced_files: re.Pattern[str],
     published_last: Sequence[str],
+    resumable: bool = False,
 ) -> Iterator[Path]:
     """Yield a staging folder, whose files move into `folder` if the block succeeds. Otherwise `folder` is as it was.
 
@@ -136,18 +144,15 @@ def publishing_inside(
     with _locked_folder(folder) as descriptor:
         if _holds_finished_files(folder) and not is_earlier_output(folder):
             raise OutputError(f"{folder} is not empty, and nemoserve did not write it. Choose a new or empty folder.")
-        staging = folder / _STAGING_FOLDER
-        shutil.rmtree(staging, ignore_errors=True)
         try:
-            staging.mkdir()
-            yield staging
+            with staging_folder(folder / _STAGING_FOLDER, resumable=resumable) as staging:
+                yield staging
+                _replace_files(staging, folder, replaced_files, published_last)
         except BaseException:
-            shutil.rmtree(staging, ignore_errors=True)
             with suppress(OSError):
                 for path in created_folders:
                     path.rmdir()
             raise
-        _replace_files(staging, folder, replaced_files, published_last)
         os.fsync(descriptor)
 
 

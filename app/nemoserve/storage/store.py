@@ -32,8 +32,12 @@ class Store(ABC):
         """What lies directly in the folder at `path`."""
 
     @abstractmethod
-    def move_in(self, file: Path, path: str) -> None:
-        """Move a local file into the store."""
+    def put(self, file: Path, path: str) -> None:
+        """Put a local file into the store in one step. It may or may not stay where it was."""
+
+    @abstractmethod
+    def write(self, path: str, content: bytes) -> None:
+        """Write a small file."""
 
     @abstractmethod
     def remove(self, path: str) -> None:
@@ -42,6 +46,10 @@ class Store(ABC):
     @abstractmethod
     def missing(self, path: str) -> ConfigError:
         """The error to show the user for a path at which nothing was found."""
+
+    def move_in(self, file: Path, path: str) -> None:
+        self.put(file, path)
+        file.unlink(missing_ok=True)
 
     def tree(self, path: str, depth: int) -> Tree:
         """All files under `path`, down to `depth` levels. A depth of 1 leaves out every subfolder."""

@@ -1,6 +1,5 @@
 """Run a batch on Ray, one model after another, so that each has all the devices."""
 
-import logging
 import os
 import sys
 import time
@@ -19,21 +18,13 @@ from nemoserve.config import ModelArgs
 from nemoserve.engine.interface import EngineStarter
 from nemoserve.engine.model_folder import lease_from_cache
 from nemoserve.engine.startup import start_vllm
-from nemoserve.errors import ConfigError, EngineError, NemoserveError, did_you_mean
+from nemoserve.errors import EngineError, NemoserveError, did_you_mean
 from nemoserve_ray.batch.pipeline import answer_pending_lines
-from nemoserve_ray.hardware import require_reachable
+from nemoserve_ray.connection import connected
 from nemoserve_ray.model.placement import ON_THE_HEAD
+from nemoserve_ray.model.shard_tasks import run_on_ray
 
 _LONGEST_QUOTED_NAME = 200
-_LOCAL_STORE_BYTES = 512 * 2**20
-# Whenever a local Ray takes a core from one thread of a CPU engine, all of its threads wait.
-_QUIET_LOCAL_RAY = {
-    "RAY_worker_niceness": "0",
-    "RAY_enable_metrics_collection": "0",  # With no dashboard, nothing reads these or the task events.
-    "RAY_task_events_report_interval_ms": "0",
-    "RAY_raylet_report_resources_period_milliseconds": "1000",  # There is no other node to tell.
-    "RAY_raylet_check_gc_period_milliseconds": "1000",
-}
 
 
 def run_job(
@@ -46,11 +37,10 @@ def run_job(
     address = address or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as cleanup:
         if needed:
-            _connect(address)
-            cleanup.callback(ray.shutdown)
+            cleanup.enter_context(connected(address))
         models = {name: _convert_on_head(name, args, uses) for name, args in needed.items()}
         for model in models.values():  # A model may wait hours for its turn, and must not be pruned meanwhile.
-            cleanup.enter_context(lease_from_cache(model.args, model.folder, model.converted_adapters))
+            cleanup.enter_context(lease_from_cache(model.args, model.folder, model.converted_adapters, model.url))
         _require_same_models(journal, models, uses)
 
         bar = cleanup.enter_context(_progress_bar(journal))
@@ -65,26 +55,13 @@ def run_job(
             bar.update()
 
 
-def _connect(address: str) -> None:
-    require_reachable(address)
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    local_options = {}
-    if address == "local":
-        for name, value in _QUIET_LOCAL_RAY.items():
-            os.environ.setdefault(name, value)
-        local_options = {"include_dashboard": False, "object_store_memory": _LOCAL_STORE_BYTES}
-    try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local_options)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise ConfigError(f"Cannot reach Ray at {address}: {error}. Check --address or RAY_ADDRESS.") from None
-
-
 def _convert_on_head(name: str, args: ModelArgs, uses: list[ModelUse]) -> BatchModel:
     """Convert where the service does, and before any device is reserved."""
     adapters = {use.adapter for use in uses if use.model == name and use.adapter is not None}
     try:
-        model: BatchModel = ray.get(ray.remote(**ON_THE_HEAD)(prepare_batch_model).remote(name, args, adapters))
+        model: BatchModel = ray.get(
+            ray.remote(**ON_THE_HEAD)(prepare_batch_model).remote(name, args, adapters, run_on_ray)
+        )
     except NemoserveError as error:
         cause = getattr(error, "cause", error)  # Ray wraps the error of a task in its traceback.
         raise NemoserveError(f"{name}: {cause}") from None

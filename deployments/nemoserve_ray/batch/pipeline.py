@@ -105,7 +105,9 @@ def _through_workers(
 ) -> Dataset:
     """Map the lines to their records, with one `BatchWorker` in each placement group."""
     device = resolve_device(model.args)
-    spec = engine_spec(model.args, device, model.folder, model.shape, stage_bundles=placement.stage_bundles)
+    spec = engine_spec(
+        model.args, device, model.folder, model.shape, stage_bundles=placement.stage_bundles, url=model.url
+    )
     # A chunk holds its thread until its slowest line is done, so it takes spare ones to keep the engine full.
     chunks_to_fill_engine = math.ceil(sequences_at_once(model.args, device) / CHUNK_LINES)
     chunks_at_once = 2 * chunks_to_fill_engine + 1

@@ -5,13 +5,15 @@ import pickle
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from http import HTTPStatus
 from typing import NamedTuple, cast
 
 import ray
 
-from nemoserve.batch.lines import Line
+from nemoserve.batch.lines import ROW_URL, Line
 from nemoserve.batch.models import BatchModel
 from nemoserve.batch.poison_lines import ChunkNote, PoisonLineFinder
+from nemoserve.batch.tables.requests import request_for_row
 from nemoserve.config import Device
 from nemoserve.engine.interface import EngineStarter
 from nemoserve.engine.options import EngineSpec
@@ -58,12 +60,16 @@ class BatchWorker(EngineActor):
         return self._loop.run(answer_all())
 
     async def _answer_line(self, line: Line) -> bytes:
+        if line.url == ROW_URL:
+            line = request_for_row(line, self._handler.routes)
         adapter = None if line.adapter is None else self._model.adapters[line.adapter]
         if isinstance(adapter, str):
             return line.refusal_record("invalid_adapter", adapter)
         try:
             status, body = await whole_answer(self.answer(Call(line.url, line.body, line.id, adapter=adapter)))
         except RefusedError as error:
+            if error.status == HTTPStatus.SERVICE_UNAVAILABLE:  # No fault of the line, which a later try may answer.
+                raise
             return line.refusal_record(error.code, error.message)
         return line.answer_record(status, body)
 

@@ -18,6 +18,8 @@ def about_models(models: Mapping[str, ModelArgs], settings: ManifestSettings) ->
     """The warnings that hold for a service and a batch alike."""
     yield from _about_engine_paths(models, settings)
     yield from _about_accelerator_types(models, settings)
+    if settings.bucket_schemes and not settings.service_account and not settings.secrets:
+        yield "cache_dir: the pods reach the bucket only as their nodes do. Add --service-account or --secret."
 
 
 def about_a_service(config: JsonObject, settings: ManifestSettings) -> Iterator[str]:
@@ -50,7 +52,7 @@ def about_a_batch(user_config: JsonObject) -> Iterator[str]:
 
 def _about_engine_paths(models: Mapping[str, ModelArgs], settings: ManifestSettings) -> Iterator[str]:
     for name, args in models.items():
-        for key, text in _strings_in(args.engine, "engine"):
+        for key, text in strings_in(args.engine, "engine"):
             if _LOOKS_LIKE_PATH.fullmatch(text) and not settings.volume_of(text):
                 yield f"{name}: {key} names {text}, which is on no volume. Put it in the image, or add --volume."
 
@@ -67,13 +69,13 @@ def _about_accelerator_types(models: Mapping[str, ModelArgs], settings: Manifest
         yield f"accelerator_type: nothing tells Kubernetes which nodes are {types[0]}. Add --node-selector."
 
 
-def _strings_in(value: object, dotted_key: str) -> Iterator[tuple[str, str]]:
+def strings_in(value: object, dotted_key: str) -> Iterator[tuple[str, str]]:
     """Yield the dotted key and the text of each string in a nested value."""
     if isinstance(value, str):
         yield dotted_key, value
     elif isinstance(value, dict):
         for key, item in value.items():
-            yield from _strings_in(item, f"{dotted_key}.{key}")
+            yield from strings_in(item, f"{dotted_key}.{key}")
     elif isinstance(value, list):
         for item in value:
-            yield from _strings_in(item, dotted_key)
+            yield from strings_in(item, dotted_key)

@@ -18,7 +18,11 @@ _ANNOTATION = "nemoserve/worker-groups-v1"
 
 def shapes_annotation(shapes: Iterable[PodShape]) -> dict[str, str]:
     """The annotation to give a RayService whose worker groups have these shapes, in this order."""
-    return {_ANNOTATION: json.dumps([shape._asdict() for shape in shapes])}
+    records = [shape._asdict() for shape in shapes]
+    for record in records:
+        if not record["scratch_gib"]:  # So that an earlier release can still read it.
+            del record["scratch_gib"]
+    return {_ANNOTATION: json.dumps(records)}
 
 
 def read_deployed(path: str) -> list[PodShape]:

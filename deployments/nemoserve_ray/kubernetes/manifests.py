@@ -16,6 +16,7 @@ from nemoserve_ray.kubernetes.cluster import ray_cluster
 from nemoserve_ray.kubernetes.config import batch_config, ingress_args, service_config
 from nemoserve_ray.kubernetes.deployed import shapes_annotation
 from nemoserve_ray.kubernetes.groups import job_groups, service_groups
+from nemoserve_ray.kubernetes.paths import fitted_to_buckets
 from nemoserve_ray.kubernetes.pods import ServiceOptions, from_keys_secret, submitter_pod, without_empty
 from nemoserve_ray.kubernetes.settings import ManifestSettings, Note
 from nemoserve_ray.kubernetes.shapes import PodShape
@@ -56,6 +57,7 @@ def ray_service(
     models_of(user_config)  # Report any mistake before the config is rewritten.
     config = service_config(user_config, settings, note)
     models = models_of(config)
+    settings = fitted_to_buckets(settings, models.values())
     groups = service_groups(models.values(), ingress_args(config), deployed)
     for caution in (*cautions.about_models(models, settings), *cautions.about_a_service(config, settings)):
         note(caution)
@@ -82,16 +84,19 @@ def ray_service(
     return _kuberay_resource("RayService", settings, spec, shapes_annotation(group.shape for group in groups))
 
 
-def ray_job(user_config: JsonObject, settings: ManifestSettings, files: Sequence[str], note: Note) -> JsonObject:
-    """The RayJob that runs `nemoserve batch`. `files` is the paths of its input and its output."""
+def ray_job(
+    user_config: JsonObject, settings: ManifestSettings, files: Sequence[str], note: Note, flags: Sequence[str] = ()
+) -> JsonObject:
+    """The RayJob that runs `nemoserve batch`. `files` are its input and its output, and it gets these `flags`."""
     models_of(user_config, served=False)  # Report any mistake before the config is rewritten.
     _check_batch_files(settings, *files)
     config = batch_config(user_config, settings, note)
     models = models_of(config, served=False)
+    settings = fitted_to_buckets(settings, models.values(), files)
     groups = job_groups(models.values())
     for caution in (*cautions.about_models(models, settings), *cautions.about_a_batch(user_config)):
         note(caution)
-    command = shlex.join(["nemoserve", "batch", *files, "--config", "/dev/stdin", "--address", "auto"])
+    command = shlex.join(["nemoserve", "batch", *files, *flags, "--config", "/dev/stdin", "--address", "auto"])
     spec = {
         "entrypoint": f"printenv {_BATCH_CONFIG_VARIABLE} | {command}",
         "runtimeEnvYAML": to_yaml({"env_vars": {_BATCH_CONFIG_VARIABLE: to_yaml(config)}}),
@@ -110,7 +115,7 @@ def selftest_job(settings: ManifestSettings, tp: int, pp: int) -> JsonObject:
     """
     layout = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp}
     model = parse(ModelArgs, {"checkpoint": "selftest", "device": settings.device, **layout}, "--selftest")
-    settings = dataclasses.replace(settings, default_volumes=False)
+    settings = dataclasses.replace(settings, default_volumes=())
     spec = {
         "entrypoint": f"nemoserve selftest --tensor-parallel-size {tp} --pipeline-parallel-size {pp} --address auto",
         "submissionMode": "K8sJobMode",  # That Job's log holds the report, and outlives the cluster.
@@ -123,6 +128,8 @@ def selftest_job(settings: ManifestSettings, tp: int, pp: int) -> JsonObject:
 
 def _check_batch_files(settings: ManifestSettings, input_path: str, output_path: str) -> None:
     for path in (input_path, output_path):
+        if "://" in path:
+            continue
         volume = settings.volume_of(path)
         if volume is None:
             raise ConfigError(f"{path} is on no volume, so the job could not reach it. Add --volume CLAIM:PATH.")

@@ -1,13 +1,17 @@
 """Rewrite the paths in a model's `args` that exist only on the user's machine to be on the pods' volumes."""
 
 import os
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from nemoserve.config import ModelArgs, parse
 from nemoserve.errors import ConfigError
 from nemoserve.json_types import JsonObject
 from nemoserve.storage.hub import parse_hub_path
+from nemoserve_ray.kubernetes.cautions import strings_in
 from nemoserve_ray.kubernetes.settings import ADAPTERS_MOUNT, CACHE_MOUNT, CHECKPOINTS_MOUNT, ManifestSettings, Note
+from nemoserve_ray.kubernetes.shapes import has_cache_in_a_bucket
 
 _FOLDER_IN_THE_IMAGE = "examples/"
 
@@ -44,7 +48,7 @@ def with_paths_on_volumes(name: str, user_args: JsonObject, settings: ManifestSe
         }
     if model.adapter_dir:
         args["adapter_dir"] = relocated(model.adapter_dir, ADAPTERS_MOUNT / name)
-    if model.cache_dir:
+    if model.cache_dir and not has_cache_in_a_bucket(model):
         volume = settings.volume_of(model.cache_dir)
         if volume is None:
             del args["cache_dir"]
@@ -55,6 +59,19 @@ def with_paths_on_volumes(name: str, user_args: JsonObject, settings: ManifestSe
         elif volume.read_only:
             raise ConfigError(f"args.cache_dir: {volume.path} is read-only. Choose a folder in {CACHE_MOUNT}.")
     return args
+
+
+def fitted_to_buckets(
+    settings: ManifestSettings, models: Collection[ModelArgs], other_paths: Sequence[str] = ()
+) -> ManifestSettings:
+    """Where every model has its cache in a bucket, leave out the default volumes that no path is on."""
+    schemes = {str(args.cache_dir).partition("://")[0] for args in models if has_cache_in_a_bucket(args)}
+    settings = replace(settings, bucket_schemes=schemes)
+    if not models or not all(map(has_cache_in_a_bucket, models)):
+        return settings
+    texts = [*other_paths, *(text for args in models for _, text in strings_in(args.model_dump(), ""))]
+    used = {volume.path for volume in map(settings.volume_of, texts) if volume}
+    return replace(settings, default_volumes=used)
 
 
 def _pod_can_reach(location: str, settings: ManifestSettings) -> bool:

@@ -5,22 +5,24 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from nemoserve.config import ADMIN_KEYS, API_KEYS
+from nemoserve.config import ADMIN_KEYS, API_KEYS, NODE_CACHE_BYTES, NODE_CACHE_DIR
 from nemoserve.errors import ConfigError
 from nemoserve.json_types import JsonObject
 from nemoserve_ray.kubernetes.config import GRPC_PORT, HTTP_PORT
-from nemoserve_ray.kubernetes.settings import CACHE_MOUNT, ManifestSettings
-from nemoserve_ray.kubernetes.shapes import INGRESS_POD, PodShape
+from nemoserve_ray.kubernetes.settings import CACHE_MOUNT, SCRATCH_MOUNT, ManifestSettings
+from nemoserve_ray.kubernetes.shapes import BASE_SCRATCH_GIB, INGRESS_POD, PodShape
 
 _IMAGE_USER_ID = 1000
 _JOB_GRACE_PERIOD_S = 60
 _DIGEST_LENGTH = 16
+_AZURE_SCHEMES = frozenset(("az", "abfs", "abfss"))
 
 # What Kubernetes' device plugins call each kind of accelerator, and the taint that its nodes usually have.
 _DEVICE_RESOURCES = {"cuda": "nvidia.com/gpu", "neuron": "aws.amazon.com/neuroncore"}
 _DEVICE_TAINTS = {"cuda": "nvidia.com/gpu", "neuron": "aws.amazon.com/neuron"}
 _HEAD_RESOURCES = {"cpu": "4", "memory": "16Gi"}
 _SUBMITTER_RESOURCES = {"cpu": "1", "memory": "1Gi"}
+_SCRATCH_RESOURCE = "ephemeral-storage"
 _POD_BASE_CPUS = 2
 _CPUS_PER_ACCELERATOR = 2
 _POD_BASE_MEMORY_GIB = 8
@@ -49,6 +51,8 @@ class ServiceOptions(NamedTuple):
 def head_pod(settings: ManifestSettings, service: ServiceOptions | None) -> JsonObject:
     container = _ray_container(settings, service, _HEAD_RESOURCES, _HEAD_PORTS, with_api_keys=service is not None)
     pod = _ray_pod(settings, service, container)
+    if settings.bucket_schemes:
+        _add_scratch(pod, f"{BASE_SCRATCH_GIB}Gi")
     if service:
         _start_new_cluster_on_change(pod, "serve-options", service.serve_start_options)
     return pod
@@ -66,6 +70,8 @@ def worker_pod(settings: ManifestSettings, shape: PodShape, service: ServiceOpti
     if shape.device in _DEVICE_TAINTS:
         tolerations.append({"key": _DEVICE_TAINTS[shape.device], "operator": "Exists"})
     pod = _ray_pod(settings, service, container)
+    if shape.scratch_gib:
+        _add_scratch(pod, settings.resources.get(_SCRATCH_RESOURCE, f"{shape.scratch_gib}Gi"))
     pod["spec"] |= without_empty({"nodeSelector": dict(settings.node_selector), "tolerations": tolerations})
     if service:
         _start_new_cluster_on_change(pod, "tolerations", tolerations)
@@ -117,6 +123,22 @@ def _ray_pod(settings: ManifestSettings, service: ServiceOptions | None, contain
         "volumes": [shared_memory, *claimed_volumes],
     }
     return {"metadata": {"labels": _labels(settings)}, "spec": without_empty(spec)}
+
+
+def _add_scratch(pod: JsonObject, size: str) -> None:
+    """Give a pod room of its own for what it fetches from a bucket.
+
+    There is no limit, for passing which Kubernetes would evict the pod. nemoserve keeps within the request by itself.
+    """
+    (container,) = pod["spec"]["containers"]
+    pod["spec"]["volumes"].append({"name": "scratch", "emptyDir": {}})
+    container["volumeMounts"].append({"name": "scratch", "mountPath": str(SCRATCH_MOUNT)})
+    container["resources"]["requests"][_SCRATCH_RESOURCE] = size
+    container["resources"]["limits"].pop(_SCRATCH_RESOURCE, None)
+    container["env"] += [
+        {"name": NODE_CACHE_DIR, "value": str(SCRATCH_MOUNT / "nemoserve")},
+        {"name": NODE_CACHE_BYTES, "valueFrom": {"resourceFieldRef": {"resource": f"requests.{_SCRATCH_RESOURCE}"}}},
+    ]
 
 
 def _ray_container(
@@ -222,7 +244,10 @@ def _start_new_cluster_on_change(pod: JsonObject, name: str, value: object) -> N
 
 
 def _labels(settings: ManifestSettings) -> dict[str, str]:
-    return {"app.kubernetes.io/part-of": "nemoserve", "app.kubernetes.io/instance": settings.name}
+    labels = {"app.kubernetes.io/part-of": "nemoserve", "app.kubernetes.io/instance": settings.name}
+    if settings.service_account and not _AZURE_SCHEMES.isdisjoint(settings.bucket_schemes):
+        labels["azure.workload.identity/use"] = "true"  # The other clouds go by the service account alone.
+    return labels
 
 
 def _raylet_probe(*, patience_s: int) -> JsonObject:

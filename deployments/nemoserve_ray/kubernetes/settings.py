@@ -1,7 +1,7 @@
 """What a manifest is made from besides the serve config: the flags of `nemoserve manifest`, and the volumes."""
 
 import posixpath
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import PurePosixPath
@@ -16,6 +16,7 @@ Note = Callable[[str], None]
 CHECKPOINTS_MOUNT = PurePosixPath("/checkpoints")
 ADAPTERS_MOUNT = PurePosixPath("/adapters")
 CACHE_MOUNT = PurePosixPath("/cache")
+SCRATCH_MOUNT = PurePosixPath("/scratch")  # A pod's own disk, where the cache is in a bucket.
 
 
 class Volume(NamedTuple):
@@ -50,12 +51,13 @@ class ManifestSettings:
     claims: Sequence[Volume] = ()  # The user's own volumes.
     redis: str | None = None  # The address of a Redis, with which the cluster survives the loss of its head.
     in_place: bool = False  # Whether KubeRay must never start a second cluster to upgrade the first.
-    default_volumes: bool = True
+    default_volumes: Collection[PurePosixPath] = (CHECKPOINTS_MOUNT, ADAPTERS_MOUNT, CACHE_MOUNT)  # Those to mount.
+    bucket_schemes: Collection[str] = ()  # Such as "s3", for each store in which a model has its cache.
 
     @property
     def volumes(self) -> list[Volume]:
         """All that the pods mount. Of two volumes at one path, the later replaces the earlier."""
-        defaults = _DEFAULT_VOLUMES if self.default_volumes else ()
+        defaults = [volume for volume in _DEFAULT_VOLUMES if volume.path in self.default_volumes]
         by_path = {volume.path: volume for volume in (*defaults, *self.claims)}
         return list(by_path.values())
 

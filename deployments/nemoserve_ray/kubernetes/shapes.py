@@ -9,6 +9,8 @@ from nemoserve.engine.devices import resolve_device
 from nemoserve_ray.model.placement import USUAL_DEVICES_PER_NODE, devices_per_worker
 
 _GENERATED_RESOURCE_PREFIX = "nemoserve:"
+BASE_SCRATCH_GIB = 20  # For adapters, vLLM's compile cache, and the shards that a conversion has yet to upload.
+_WEIGHTS_PER_WORKER_GIB = {"cuda": 70, "cpu": 12, "neuron": 16}
 
 
 class PodShape(NamedTuple):
@@ -22,6 +24,7 @@ class PodShape(NamedTuple):
     # all the pods that they may use, and would leave no whole device free.
     shared: bool = False
     node_resource: str | None = None  # The model's `node_resource`, if the user gave one.
+    scratch_gib: int = 0  # The room on its own disk for models from a bucket. It is 0 where the cache is a volume.
 
     @property
     def group_name(self) -> str:
@@ -35,6 +38,8 @@ class PodShape(NamedTuple):
             parts.append("shared")
         if self.node_resource:
             parts.append(self.node_resource)
+        if self.scratch_gib:
+            parts.append(f"disk{self.scratch_gib}")
         return re.sub(r"[^a-z0-9]+", "-", "-".join(parts).lower()).strip("-")
 
     @property
@@ -60,7 +65,18 @@ def pod_shape(args: ModelArgs, *, take_turns: bool = False) -> PodShape:
         accelerator_type=None if device == "cpu" else args.accelerator_type,
         shared=devices_used < whole_devices and not take_turns,
         node_resource=None if resource_is_generated else args.node_resource,
+        scratch_gib=_scratch_gib(args) if has_cache_in_a_bucket(args) else 0,
     )
+
+
+def has_cache_in_a_bucket(args: ModelArgs) -> bool:
+    return "://" in (args.cache_dir or "")
+
+
+def _scratch_gib(args: ModelArgs) -> int:
+    """Each pod fetches the whole model. Its size is not known here, but it has to fit in the workers."""
+    growth = 2 if args.quantization else 1  # The weights are stored in 16 bits.
+    return BASE_SCRATCH_GIB + growth * args.workers * _WEIGHTS_PER_WORKER_GIB[resolve_device(args)]
 
 
 def devices_used_per_pod(args: ModelArgs) -> float:

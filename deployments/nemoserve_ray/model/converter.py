@@ -7,67 +7,50 @@ itself is converted before this deployment exists, in `initial_conversion`.
 import asyncio
 import logging
 import time
-from pathlib import Path
+from functools import partial
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from nemoserve.adapters.base import AdapterBase
 from nemoserve.adapters.catalog import STABLE_AFTER_S, AdapterCatalog
-from nemoserve.adapters.store import AdapterStore
 from nemoserve.adapters.uploads import Uploads
 from nemoserve.background import keep_running
-from nemoserve.checkpoint.source import CheckpointSource
 from nemoserve.config import ModelArgs, cache_root
 from nemoserve.conversion.cache import Cache
-from nemoserve.engine.adapter_kinds import as_served
-from nemoserve.engine.model_folder import adapter_dtype
+from nemoserve.engine.model_folder import adapter_base, lease_from_cache, open_adapter_store
 from nemoserve_ray.metrics import ConversionMetrics
 from nemoserve_ray.model.adapter_feed import AdapterFeed, Revision, Snapshot
+from nemoserve_ray.model.initial_conversion import ServableModel, until_available
 
 SCAN_INTERVAL_S = 2
 
 logger = logging.getLogger("ray.serve")
 
 
-class _CountingStore(AdapterStore):
-    """A store that counts its conversions in the metrics."""
-
-    def __init__(self, metrics: ConversionMetrics, folder: Path, base: AdapterBase, max_rank: int, dtype: str) -> None:
-        super().__init__(folder, base, max_rank, dtype)
-        self._metrics = metrics
-
-    def convert(self, source: CheckpointSource) -> tuple[str, int]:
-        outcome = "refused"
-        try:
-            result = super().convert(source)
-            outcome = "converted"
-            return result
-        finally:
-            self._metrics.count("adapter", outcome)
-
-
 class Converter:
     """The Serve deployment. The ingress calls its public methods."""
 
     async def __init__(  # type: ignore[misc]  # Serve awaits it.
-        self, args: ModelArgs, folder: Path, max_rank: int | None, converted: bool, replica: DeploymentHandle
+        self, args: ModelArgs, model: ServableModel, max_rank: int | None, replica: DeploymentHandle
     ) -> None:
         """`max_rank` is None for a model without adapters. `replica` is bound only so that Serve deploys it."""
         name = serve.get_replica_context().app_name
         metrics = ConversionMetrics(name)
-        if converted:  # The actor that converted it was gone before Ray could ask it for metrics.
+        if model.converted_now:  # The actor that converted it was gone before Ray could ask it for metrics.
             metrics.count("model", "converted")
-        cache = Cache(cache_root(args.cache_dir))
-        self._leases = [cache.lease(folder)]
+        self._leases = lease_from_cache(args, model.folder, url=model.url)
         if max_rank is None:
             return
-        base = as_served(AdapterBase.from_folder(folder), args)
-        adapters_folder = cache.adapters_folder(name, base.fingerprint)
-        self._leases.append(cache.lease(adapters_folder))
-        store = _CountingStore(metrics, adapters_folder, base, max_rank, adapter_dtype(args, folder, base))
-        self._catalog = AdapterCatalog(store, args.adapters, args.adapter_dir)
-        self._feed = AdapterFeed(base.fingerprint, str(self._catalog.store.versions))
+
+        def open_catalog() -> tuple[AdapterCatalog, str]:
+            base = adapter_base(args, model.folder, model.url)
+            store = open_adapter_store(args, name, base, max_rank)
+            store.count_conversion = partial(metrics.count, "adapter")
+            return AdapterCatalog(store, args.adapters, args.adapter_dir), base.fingerprint
+
+        self._catalog, fingerprint = await asyncio.to_thread(until_available, open_catalog, logger.warning)
+        self._adapters_lease = Cache(cache_root(args.cache_dir)).lease(self._catalog.store.folder)
+        self._feed = AdapterFeed(fingerprint, self._catalog.store.versions_location)
         self._awaited_names: set[str] = set()
         self._scan_fault: str | None = None
         self._publishing = asyncio.Lock()

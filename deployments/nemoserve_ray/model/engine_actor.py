@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncGenerator, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nullcontext
 from functools import partial
 
 from nemoserve.background import keep_running
@@ -15,13 +15,16 @@ from nemoserve.engine.options import EngineSpec
 from nemoserve.engine.requests.handler import RequestHandler
 from nemoserve.engine.supervision.janitor import Janitor
 from nemoserve.engine.supervision.watchdog import Watchdog
-from nemoserve.errors import EngineStartError, NemoserveError
+from nemoserve.errors import EngineStartError, NemoserveError, SourceUnavailableError
 from nemoserve.protocol.calls import AdapterRef, Call, Frame
+from nemoserve.storage.node_cache import NodeCache
 from nemoserve_ray.model import actor_process, group_nodes
+from nemoserve_ray.model.group_fetcher import GroupFetcher
 from nemoserve_ray.model.shared_gpu import DISTURBED_START, exclusive_use_of_gpu
 
 _IDLE_ADAPTER_INTERVAL_S = 30
 _MOST_DISTURBED_STARTS = 3
+_OUTAGE_RETRY_S = 10
 
 logger = logging.getLogger("ray.serve")
 
@@ -38,15 +41,16 @@ class EngineActor:
         threads = max(1, int(args.cpus_per_worker)) if device == "cpu" else None
         actor_process.prepare_environment(threads)
         self._janitor = Janitor()
+        self._leases = AsyncExitStack()  # They last as long as the process.
 
     async def start_engine(
         self, spec: EngineSpec, name: str, starter: EngineStarter, adapters: Iterable[AdapterRef] = ()
     ) -> None:
         """Raises `EngineStartError`, with the cause. `adapters` are kept in the cache for as long as the model is."""
         try:
-            await group_nodes.require_folder_on_every_node(spec.folder)
             # A Converter's lease is on the newest version, and during an update this may be an older one.
-            self._leases = lease_from_cache(self._args, spec.folder, adapters)
+            self._leases.enter_context(lease_from_cache(self._args, spec.folder, adapters, spec.url))
+            fetcher = await self._get_model_to_every_node(spec)
             async with self._gpu_lock():
                 self.engine = await self._start_until_undisturbed(spec, name, starter)
         except NemoserveError as error:
@@ -54,7 +58,7 @@ class EngineActor:
         except Exception as error:
             raise self._start_error(actor_process.root_cause(error, self._log)) from error
         self._janitor.finish_startup()
-        self._handler = RequestHandler(self.engine, spec)
+        self._handler = RequestHandler(self.engine, spec, fetcher)
         self._background_tasks = [
             keep_running(self._keep_freeing_adapters, "frees idle adapters", logger),
             keep_running(self._watch_engine, "watches the engine", logger),
@@ -82,6 +86,23 @@ class EngineActor:
     def _report_fault(self, fault: str) -> None:
         """Say why the actor is about to exit. What is printed goes to the engine's log."""
         print(fault)
+
+    async def _get_model_to_every_node(self, spec: EngineSpec) -> GroupFetcher | None:
+        """Returns the fetcher that adapters will need too, if the cache is in a bucket."""
+        if spec.url is None:
+            await group_nodes.require_folder_on_every_node(spec.folder)
+            return None
+        fetcher = GroupFetcher(NodeCache.that_holds(spec.folder))
+        while True:  # Serve gives a model up once its replicas have failed to start a few times.
+            try:
+                await self._leases.enter_async_context(fetcher.holding(spec.url))
+                return fetcher
+            except SourceUnavailableError as error:
+                self._report_outage(f"{error} nemoserve keeps trying.")
+                await asyncio.sleep(_OUTAGE_RETRY_S)
+
+    def _report_outage(self, message: str) -> None:
+        print(message)
 
     async def _start_until_undisturbed(self, spec: EngineSpec, name: str, starter: EngineStarter) -> Engine:
         """A start is made again if it failed only because a neighbour on the same GPU freed memory meanwhile."""

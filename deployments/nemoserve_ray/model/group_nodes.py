@@ -41,7 +41,7 @@ def _why_unreadable(folder: Path) -> str | None:
     node = f"{socket.gethostname()} ({ray.util.get_node_ip_address()}, id {short_id})"
     return (
         f"The node {node} cannot read the model at {folder}. Put that path on storage that every node mounts: "
-        "`cache_dir` for converted models, HF_HOME for Hub models."
+        "`cache_dir` for converted models, HF_HOME for Hub models. Or put `cache_dir` in a bucket."
     )
 
 

@@ -7,13 +7,13 @@ from typing import NamedTuple, TypeVar
 
 import ray
 
-from nemoserve.adapters.base import AdapterBase
 from nemoserve.config import ModelArgs
-from nemoserve.engine.model_folder import prepare_folder
+from nemoserve.engine.model_folder import adapter_base, prepare_folder
 from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.errors import NemoserveError, SourceUnavailableError
 from nemoserve_ray import ray_internals
 from nemoserve_ray.model.placement import ON_THE_HEAD
+from nemoserve_ray.model.shard_tasks import run_on_ray
 
 MAX_LOST_CONVERTERS = 3
 _FIRST_DELAY_S = 2
@@ -29,6 +29,7 @@ class ServableModel(NamedTuple):
     folder: Path
     shape: ModelShape
     converted_now: bool  # False if it was in the cache, or needed no conversion.
+    url: str | None = None  # Set if it lies in a bucket.
 
 
 class ModelConverter:
@@ -48,12 +49,13 @@ class ModelConverter:
                 ray_internals.write_note(note_key, {"percent": 100 * done // total})
 
         try:
-            prepared = prepare_folder(self._args, report_progress)
+            prepared = prepare_folder(self._args, report_progress, run_on_ray)
+            folder, url = prepared.folder, prepared.url
             if prepared.converted:
-                print(f"nemoserve: converted {self._args.checkpoint} into {prepared.folder}")
+                print(f"nemoserve: converted {self._args.checkpoint} into {url or folder}")
             if self._args.has_adapters:
-                AdapterBase.from_folder(prepared.folder)  # It refuses a model that adapters cannot be checked against.
-            return ServableModel(prepared.folder, ModelShape.from_folder(prepared.folder), prepared.converted)
+                adapter_base(self._args, folder, url)  # It refuses a model that adapters cannot be checked against.
+            return ServableModel(folder, ModelShape.from_folder(folder, url), prepared.converted, url)
         except NemoserveError as error:
             return error
 

@@ -69,6 +69,9 @@ class Replica(EngineActor):
         """Serve awaits this when it stops the replica."""
         await self.stop_engine()
 
+    def _report_outage(self, message: str) -> None:
+        ray_internals.write_note(start_key(self._build), error_note(message))
+
     def _report_fault(self, fault: str) -> None:
         message = f"A replica was replaced because {fault}."
         logger.error(message)

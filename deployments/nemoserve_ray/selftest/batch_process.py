@@ -5,7 +5,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from nemoserve.batch.journal import open_journal
+from nemoserve.batch.opening import open_journal
 from nemoserve.config import ModelArgs, parse
 from nemoserve.errors import NemoserveError
 from nemoserve_ray.batch.job import run_job

@@ -153,7 +153,7 @@ def shipped_models():
 @pytest.mark.parametrize("args", list(shipped_models()))
 def test_each_shipped_example_starts(on_cuda, large_llama, args, monkeypatch):
     monkeypatch.chdir(ROOT)
-    is_the_users_own = args.checkpoint.startswith("/checkpoints/")
+    is_the_users_own = args.checkpoint.startswith(("/checkpoints/", "s3://"))
     spec = spec_of(args, large_llama if is_the_users_own else None)
     assert_starts(on_cuda(probes.start, spec, GPUS_A_NODE), args)
 

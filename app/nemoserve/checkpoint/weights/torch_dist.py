@@ -6,7 +6,7 @@ there is a small `torch.save` file of that one chunk.
 
 import math
 import posixpath
-from functools import cache, partial
+import threading
 from typing import NotRequired, TypedDict
 
 from nemoserve.checkpoint.weights.inventory import Inventory, without_shard_suffix
@@ -22,9 +22,11 @@ from nemoserve.checkpoint.weights.tensors import (
 )
 from nemoserve.checkpoint.weights.torch_save import TorchFile
 from nemoserve.errors import CheckpointError, UnsupportedError
-from nemoserve.storage.blobs import Blob, Tree
+from nemoserve.storage.blobs import Blob, Tree, with_ends_in_memory
 from nemoserve.storage.damage import reporting_damage
 
+_ZIP_END_BYTES = 4096  # All of a saved chunk but its elements lies this near one of its ends.
+_FINDING_LOCKS = [threading.Lock() for _ in range(256)]  # Chunks share them, since a lock cannot be sent.
 _METADATA_FILE = ".metadata"
 
 
@@ -92,7 +94,7 @@ def _tensor(folder: Tree, storage_index: _StorageIndex, key: str, entry: Record)
         saved = _saved_chunk(folder, storage_index[key, offsets], key)
         if math.prod(checked_shape(key, sizes)) * item_bytes > saved.size:
             raise ValueError(f"a chunk of {key} claims the shape {list(sizes)} in {saved.size:,} bytes")
-        find_block = cache(partial(_find_block, saved, key, dtype, sizes))
+        find_block = _SavedChunk(saved, key, dtype, sizes)
         chunks.append(Chunk.of_whole_block(offsets, sizes, find_block))
     shape = checked_shape(key, _shape_of(entry.state["size"]))
     return chunked_tensor(key, dtype, shape, chunks)
@@ -126,9 +128,23 @@ def _saved_chunk(folder: Tree, storage_info: _StorageInfo, key: str) -> Blob:
     return folder[path].part(storage_info["offset"], storage_info["length"])
 
 
+class _SavedChunk:
+    """Finds a chunk's elements once, however many threads ask. Unlike a cached function, it can go to another node."""
+
+    def __init__(self, saved: Blob, key: str, dtype: str, sizes: Shape) -> None:
+        self._arguments = (saved, key, dtype, sizes)
+        self._block: Block | None = None
+
+    def __call__(self) -> Block:
+        with _FINDING_LOCKS[hash((self._arguments[0].name, self._arguments[0].start)) % len(_FINDING_LOCKS)]:
+            if self._block is None:
+                self._block = _find_block(*self._arguments)
+        return self._block
+
+
 def _find_block(saved: Blob, key: str, dtype: str, sizes: Shape) -> Block:
     """Find the elements within a saved chunk, and check that it is the chunk that `.metadata` promised."""
-    file = TorchFile(saved)
+    file = TorchFile(with_ends_in_memory(saved, _ZIP_END_BYTES) if saved.remote else saved)
     tensor = file.tensor(key, file.content)
     if tensor.dtype != dtype or tensor.shape != sizes:
         raise CheckpointError(

@@ -11,8 +11,8 @@ from nemoserve.adapters.sources import AdapterSource, conflict_message, list_sou
 from nemoserve.checkpoint.source import CheckpointSource, locate, location_without_download
 from nemoserve.cli.checks.findings import Findings, Target
 from nemoserve.cli.checks.paths import check_hub_id, check_location, local_path_hint
-from nemoserve.config import ModelArgs, cache_root
-from nemoserve.conversion.cache import Cache
+from nemoserve.config import ModelArgs
+from nemoserve.conversion.caches import open_cache
 from nemoserve.conversion.options import (
     ConversionOptions,
     require_mergeable,
@@ -117,7 +117,7 @@ def _read_nemo_checkpoint(
     content = source.content
     if isinstance(content, Blob) and content.size > _MAX_GZIP_BYTES and is_gzipped(content):
         return CheckpointFacts(why_no_shape=f"it is a large gzipped archive; {_CHECKED_LATER}")
-    plan = Cache(cache_root(args.cache_dir)).plan_without_weights(source, conversion_options(args))
+    plan = open_cache(args.cache_dir).plan_without_weights(source, conversion_options(args))
     if args.merge and (adapter := _locate_adapter("merge", args.merge, target, findings)):
         try:
             plan = plan_merge(plan, adapter, scratch=None, check_values=False)

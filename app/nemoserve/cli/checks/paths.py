@@ -8,9 +8,10 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from nemoserve.cli.checks.findings import Findings, Target
-from nemoserve.config import ModelArgs, cache_root
+from nemoserve.config import ModelArgs, cache_bucket, cache_root
 from nemoserve.errors import ConfigError, NemoserveError, SourceUnavailableError
 from nemoserve.storage import hub
+from nemoserve.storage.addresses import require_well_formed
 from nemoserve.storage.disk import LocalStore
 from nemoserve.storage.faults import disk_fault
 from nemoserve.storage.locations import store_of
@@ -62,6 +63,17 @@ def _problem_with_path(path: str) -> NemoserveError | None:
 def check_cache_dir(args: ModelArgs, target: Target, findings: Findings) -> None:
     """Check that the conversion cache can be written, or else created."""
     root = cache_root(args.cache_dir)
+    bucket = cache_bucket(args.cache_dir)
+    try:
+        require_well_formed(args.cache_dir or "")
+        if bucket and not target.for_cluster:
+            store_of(bucket)[0].listing(bucket)
+            findings.skip(f"args.cache_dir: whether these credentials may also write to {bucket}.")
+    except SourceUnavailableError as error:
+        findings.warn(error)
+    except NemoserveError as error:
+        findings.mistake(f"args.cache_dir: {error}")
+        return
     if target.for_cluster:
         if args.cache_dir:
             findings.skip(f"args.cache_dir: whether the cluster can write to {args.cache_dir}.")

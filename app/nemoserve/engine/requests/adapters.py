@@ -12,11 +12,14 @@ from cachetools import LRUCache
 from nemoserve.adapters.base import AdapterBase
 from nemoserve.adapters.peft import PROMPT_FILE, has_virtual_tokens
 from nemoserve.checkpoint.prompts import PromptFormat
+from nemoserve.config import node_cache_root
 from nemoserve.engine.adapter_pool import AdapterLoader, AdapterPool
+from nemoserve.engine.fetching import Fetcher, FetchingLoader, ThisNode, adapter_folder
 from nemoserve.engine.options import EngineSpec
 from nemoserve.errors import ReplicaLostError
 from nemoserve.json_types import JsonObject
 from nemoserve.protocol.calls import AdapterRef
+from nemoserve.storage.node_cache import NodeCache
 
 _CACHED_DESCRIPTIONS = 1024
 _LOADED_VIRTUAL_TABLES = 512  # They are small, and take no slot in a batch.
@@ -41,7 +44,9 @@ class PreparedRequest(NamedTuple):
 class AdapterRequests:
     """Prepares the requests for the adapters of one engine."""
 
-    def __init__(self, loader: AdapterLoader, spec: EngineSpec) -> None:
+    def __init__(self, engine: AdapterLoader, spec: EngineSpec, fetcher: Fetcher | None = None) -> None:
+        self._fetcher = fetcher or ThisNode(NodeCache(node_cache_root()))
+        loader = FetchingLoader(engine, self._fetcher)
         base = AdapterBase.from_folder(spec.folder)
         tokenizer = base.tokenizer
         self._base_fingerprint = (base.with_experts() if spec.adapts_experts else base).fingerprint
@@ -59,7 +64,7 @@ class AdapterRequests:
             raise ReplicaLostError("the replica still runs a base that this adapter was not checked against")
         description = await self._description(adapter.folder)
         pool = self._virtual_pool if description.has_virtual_tokens else self._lora_pool
-        async with pool.hold(adapter.version, Path(adapter.folder)) as was_loaded:
+        async with pool.hold(adapter.version, adapter.folder) as was_loaded:
             # vLLM tells adapters apart by name, in a batch and in the prefix cache, so the name is the version.
             yield self._apply_format(body | {"model": adapter.version}, description.prompt_format, was_loaded)
 
@@ -71,7 +76,8 @@ class AdapterRequests:
         description: _Description | None = self._descriptions.get(folder)
         if description is None:
             # A shared disk may stall, and every stream of the replica is on this loop.
-            description = await asyncio.to_thread(_describe, folder)
+            async with adapter_folder(folder, self._fetcher) as local_folder:
+                description = await asyncio.to_thread(_describe, local_folder)
             self._descriptions[folder] = description
         return description
 
@@ -105,9 +111,9 @@ def _has_text_prompt(body: JsonObject) -> bool:
     return isinstance(prompt, str)
 
 
-def _describe(folder: str) -> _Description:
+def _describe(folder: Path) -> _Description:
     try:
-        prompt_format = PromptFormat.from_json(json.loads(Path(folder, PROMPT_FILE).read_bytes()))
-        return _Description(prompt_format, has_virtual_tokens(Path(folder)))
+        prompt_format = PromptFormat.from_json(json.loads((folder / PROMPT_FILE).read_bytes()))
+        return _Description(prompt_format, has_virtual_tokens(folder))
     except OSError as error:
         raise ReplicaLostError(f"its node cannot read {folder}: {error.strerror}; `cache_dir` must be shared") from None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import orjson
 
+from nemoserve.engine.fetching import Fetcher
 from nemoserve.engine.interface import Engine
 from nemoserve.engine.options import EngineSpec
 from nemoserve.engine.requests.adapters import AdapterRequests, PreparedRequest
@@ -35,7 +36,8 @@ _REWARD_PATHS = ("/classify", "/pooling", "/tokenize", "/detokenize")
 class RequestHandler:
     """Every request reaches vLLM through here, be it from a replica, a batch or the Python API."""
 
-    def __init__(self, engine: Engine, spec: EngineSpec) -> None:
+    def __init__(self, engine: Engine, spec: EngineSpec, fetcher: Fetcher | None = None) -> None:
+        """A `fetcher` is needed for adapters in a bucket, if the engine has workers on other nodes."""
         self._engine = engine
         self._engine_identity = spec.identity
         self._base_stops = _read_stop_strings(spec.folder)
@@ -43,8 +45,8 @@ class RequestHandler:
         prefixes = recorded_prefixes(spec.folder) | spec.input_prefixes
         formats_chats = engine.has_chat_template and spec.task != "rerank"  # A reranker's template is for pairs.
         self._pooling = PoolingInputs(prefixes, formats_chats, needs_chat_template=spec.task == "reward")
-        self._routes = [path for path in engine.routes if spec.task != "reward" or path in _REWARD_PATHS]
-        self._adapters = AdapterRequests(engine, spec) if spec.has_adapters else None
+        self.routes = [path for path in engine.routes if spec.task != "reward" or path in _REWARD_PATHS]
+        self._adapters = AdapterRequests(engine, spec, fetcher) if spec.has_adapters else None
 
     async def answer(self, call: Call) -> AsyncGenerator[Frame, None]:
         """Yield the answer in frames. Closing the generator aborts the request."""
@@ -90,8 +92,8 @@ class RequestHandler:
     def _require_call_suits_engine(self, call: Call) -> None:
         if call.resumption and call.resumption.engine_identity != self._engine_identity:
             raise ReplicaLostError("the replica that took over serves other weights")
-        if call.path in INFERENCE_PATHS and call.path not in self._routes:
-            message = f"The model does not answer {call.path}. Its routes are: {', '.join(self._routes)}."
+        if call.path in INFERENCE_PATHS and call.path not in self.routes:
+            message = f"The model does not answer {call.path}. Its routes are: {', '.join(self.routes)}."
             raise RefusedError(message, 400, "unsupported_task")
 
     def _require_acceptable_body(self, body: JsonObject) -> None:

@@ -2,18 +2,19 @@
 
 import json
 import math
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from nemoserve.checkpoint.file_layouts import hugging_face_weights
 from nemoserve.config import Device, ModelArgs
-from nemoserve.conversion.manifest import read_manifest
+from nemoserve.conversion.caches import model_files
+from nemoserve.conversion.manifest import manifest_in
 from nemoserve.engine.sizing.kv_cache import SPARE_TOKENS, KvCache
 from nemoserve.engine.sizing.layer_memory import CacheKind, LayerMemory, first_size
 from nemoserve.errors import CheckpointError, ConfigError
 from nemoserve.families.megatron_gpt.config import MODEL_TYPE as OWN_MODEL_TYPE
 from nemoserve.json_types import JsonObject
+from nemoserve.storage.blobs import Tree
 
 _FP8_BYTES = 1
 _FLOAT16_BYTES = 2
@@ -66,14 +67,18 @@ class ModelShape:
         )
 
     @classmethod
-    def from_folder(cls, folder: Path) -> "ModelShape":
+    def from_folder(cls, folder: Path, url: str | None = None) -> "ModelShape":
+        """`url` is set for a model that lies in a bucket, and need not be in `folder` yet."""
+        files = model_files(folder, url)
         try:
-            weight_files = [folder / name for name in hugging_face_weights(os.listdir(folder))]
-            config = json.loads((folder / "config.json").read_bytes())
-            bytes_on_disk = sum(file.stat().st_size for file in weight_files)
-            return cls.from_config(config, bytes_on_disk or _weight_bytes_in_manifest(folder))
-        except (OSError, ValueError, TypeError, AttributeError) as error:
-            raise CheckpointError(f"Cannot read the model in {folder}: {error}. Copy or download it again.") from None
+            stored_bytes = sum(files[name].size for name in hugging_face_weights(files))
+            config = json.loads(files["config.json"].read())
+            return cls.from_config(config, stored_bytes or _weight_bytes_in_manifest(files))
+        except (KeyError, ValueError, TypeError, AttributeError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise CheckpointError(
+                f"Cannot read the model in {url or folder}: {cause}. Copy or download it again."
+            ) from None
 
     def served_length(self, args: ModelArgs) -> int:
         """Returns the most tokens that one sequence may have."""
@@ -200,9 +205,9 @@ def _sliding_window(config: JsonObject) -> int | None:
     return first_size(config, "sliding_window") or None
 
 
-def _weight_bytes_in_manifest(folder: Path) -> int:
+def _weight_bytes_in_manifest(files: Tree) -> int:
     """For a folder that has no weight files, because its weights stay in the checkpoint."""
-    manifest = read_manifest(folder)
+    manifest = manifest_in(files)
     if manifest is None:
         return 0
     tensors = manifest.get("tensors", {}).values()

@@ -124,12 +124,12 @@ class VllmServer:
     async def ping(self) -> None:
         await self._engine.collective_rpc("check_health")
 
-    async def load_adapter(self, version: str, folder: Path) -> None:
+    async def load_adapter(self, version: str, folder: str) -> None:
         """Load an adapter before any request uses it. A load that failed in the middle of a step would end vLLM."""
         # By this vLLM's handlers know an adapter of either kind. The workers see it only if it is LoRA.
-        request = LoRARequest(version, next(self._adapter_ids), str(folder))
-        if await asyncio.to_thread(has_virtual_tokens, folder):
-            await self._load_virtual_tokens(version, folder)
+        request = LoRARequest(version, next(self._adapter_ids), folder)
+        if await asyncio.to_thread(has_virtual_tokens, Path(folder)):
+            await self._load_virtual_tokens(version, Path(folder))
         else:
             await self._load_lora(request)
         self._lora_requests[version] = request
