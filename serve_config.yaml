@@ -59,7 +59,7 @@ applications:
   #   import_path: nemoserve_ray:build_model
   #   route_prefix: null
   #   args:
-  #     checkpoint: /checkpoints/my.nemo    # or a NeMo 2, Megatron-Bridge or Hugging Face folder, a Hub id, or s3://
+  #     checkpoint: /checkpoints/my.nemo    # or a NeMo 2, Megatron-Bridge or Hugging Face folder, a Hub id, or a bucket
   #     adapter_dir: /adapters/my-model     # a LoRA adapter that you put here is served as `my-model:its-name`
   #     tensor_parallel_size: 1
   #     pipeline_parallel_size: 1

@@ -14,12 +14,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import pyarrow
+import pyarrow.parquet
 import yaml
 
 from benchmarks.bare_vllm import engine_like_ours
@@ -35,6 +37,7 @@ from tests.support.references import CHECKPOINTS
 MODEL_ARGS: JsonObject = {"dtype": "float32", "max_model_len": 256}
 CORES = len(os.sched_getaffinity(0))
 THREADS = sorted({max(1, CORES - 1), CORES})  # Left to itself, vLLM keeps a core back for all that is not the model.
+FILES = ("in.jsonl", "out.jsonl")
 GREEDY = {"temperature": 0, "max_tokens": 32, "ignore_eos": True}
 # What vLLM's runner logs before its first line and after its last.
 START_MARK, END_MARK = "Reading batch", "Writing outputs"
@@ -105,17 +108,17 @@ def write_config(folder: Path, batch: Batch, threads: int) -> JsonObject:
     return args
 
 
-def require_answers(folder: Path, lines: int) -> None:
+def require_answers(records: Path, lines: int) -> None:
     """End the benchmark unless every line succeeded. The output is then removed, for the next run."""
-    with open(folder / "out.jsonl") as file:
+    with open(records) as file:
         statuses = [json.loads(line)["response"]["status_code"] for line in file]
     if statuses.count(200) != lines:
         sys.exit("Not every line was answered.")
-    (folder / "out.jsonl").unlink()
+    records.unlink()
 
 
-def run_nemoserve(folder: Path, peak_memory: PeakMemory | None = None) -> Timing:
-    command: list[str | Path] = [BIN / "nemoserve", "batch", "in.jsonl", "out.jsonl", "--config", "config.yaml"]
+def run_nemoserve(folder: Path, peak_memory: PeakMemory | None = None, arguments: Sequence[str] = FILES) -> Timing:
+    command: list[str | Path] = [BIN / "nemoserve", "batch", *arguments, "--config", "config.yaml"]
     start = time.perf_counter()
     process = psutil.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
     while peak_memory and process.poll() is None:
@@ -155,7 +158,7 @@ def compare_speed(name: str, batch: Batch, threads: int, rounds: int) -> None:
         for round_index in range(rounds):
             for runner in alternating(timings, round_index):
                 timings[runner].append(run_nemoserve(folder) if runner == "nemoserve" else run_vllm(folder, args))
-                require_answers(folder, batch.lines)
+                require_answers(folder / "out.jsonl", batch.lines)
     rates = {runner: [batch.lines / run.running_s for run in runs] for runner, runs in timings.items()}
     overheads_s = {runner: [run.start_and_exit_s for run in runs] for runner, runs in timings.items()}
     print_row(
@@ -170,24 +173,35 @@ def compare_speed(name: str, batch: Batch, threads: int, rounds: int) -> None:
     )
 
 
-def measure_memory(lines: int) -> None:
+def write_table(folder: Path, rows: int) -> None:
+    """Each row has a short prompt, and a long column that is only passed on."""
+    rng = random.Random(0)
+    columns = {"prompt": [words(rng, 4) for _ in range(rows)], "more": [rng.randbytes(4000) for _ in range(rows)]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), folder / "in.parquet")
+
+
+def measure_memory(lines: int, as_table: bool) -> None:
     batch = Batch(str(CHECKPOINTS / "nemo2-llama-embedding/checkpoint"), "/v1/embeddings", padded_embedding, lines)
     peak_memory = PeakMemory()
+    files = ("in.parquet", "out.parquet") if as_table else FILES
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        write_input(folder, batch)
         write_config(folder, batch, CORES)
-        run_nemoserve(folder, peak_memory)
-        file_sizes = [(folder / name).stat().st_size for name in ("in.jsonl", "out.jsonl")]
-        require_answers(folder, lines)
+        if as_table:
+            write_table(folder, lines)
+        else:
+            write_input(folder, batch)
+        run_nemoserve(folder, peak_memory, [*files, "--model", "m"] if as_table else files)
+        file_sizes = [(folder / name).stat().st_size for name in files]
+        require_answers(folder / ("out.parquet.records" if as_table else "out.jsonl"), lines)
     sizes = [*file_sizes, peak_memory.command_bytes, peak_memory.all_bytes]
-    print_row(lines, *(f"{size / 1e6:.0f}" for size in sizes))
+    print_row(files[0], lines, *(f"{size / 1e6:.0f}" for size in sizes))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", default="", help="`memory`, or a part of a case's name")
+    parser.add_argument("--only", default="", help="`memory`, `table`, or a part of a case's name")
     options = parser.parse_args()
     speed_columns = "vLLM, lines/s", "nemoserve", "Ratio (range)"
     print_heading("Batch", "Lines", "Engine's cores", *speed_columns, "vLLM, start and exit, s", "nemoserve")
@@ -195,10 +209,11 @@ def main() -> None:
         if options.only in name:
             for threads in THREADS:
                 compare_speed(name, batch, threads, options.rounds)
-    if options.only in "memory":
-        print_heading("Lines", "Input, MB", "Output, MB", "Peak MB, the command", "Peak MB, all processes")
-        for lines in (5_000, 50_000):
-            measure_memory(lines)
+    print_heading("Input", "Lines", "Input, MB", "Output, MB", "Peak MB, the command", "Peak MB, all processes")
+    for name, as_table in (("memory, requests", False), ("memory, table", True)):
+        if options.only in name:
+            for lines in (5_000, 50_000):
+                measure_memory(lines, as_table)
 
 
 if __name__ == "__main__":

@@ -152,6 +152,7 @@ def test_csv_as_a_spreadsheet_saves_it_gives_the_same(content, saved, tmp_path):
         ("in.csv", CLEAN_CSV.encode("cp1252"), "save it as `CSV UTF-8`"),
         ("in.csv", CLEAN_CSV.encode("utf-16-le"), "save it as `CSV UTF-8`"),
         ("in.csv", "id,prompt\n1,a,b\n", "Line 2 of .* more cells than the 2"),
+        ("in.csv", f"My questions\n{CLEAN_CSV}", "Delete any title"),
         ("in.csv", 'id,prompt\n1,"a\n', "is not sound"),
         ("in.csv", "prompt,prompt\na,b\n", "two columns named 'prompt'"),
         ("in.csv", "id,promt\n1,a\n", "no column 'prompt'. Name one of these by --column: 'id', 'promt'"),

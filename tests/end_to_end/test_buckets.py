@@ -59,10 +59,12 @@ def workers(s3, cluster, local_folder):
     require(subprocess.run(["unshare", "--mount", "true"]).returncode == 0, "a mount namespace")
     hiding = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', local_folder]
     command = [*hiding, sys.executable, "-P", Path(__file__).with_name("added_node.py"), cluster.ray_address]
-    own = {"HOME": str(local_folder), "PYTHONPATH": str(ROOT)}
-    started = [psutil.Popen(command, env=os.environ | own | {"AWS_SDK_UA_APP_ID": name}) for name in WORKERS]
+    own = {"HOME": str(local_folder), "RAY_AUTH_TOKEN_PATH": str(Path.home() / ".ray/auth_token")}
+    started = []
     try:
-        wait_for(lambda: ray.cluster_resources().get("added") == len(WORKERS), timeout=120)
+        for name in WORKERS:
+            started.append(psutil.Popen(command, env=os.environ | own | {"AWS_SDK_UA_APP_ID": name}))
+            wait_for(lambda: ray.cluster_resources().get("added") == len(started), timeout=120)
         yield started
     finally:
         kill_all([process for worker in started for process in (worker, *worker.children(recursive=True))])

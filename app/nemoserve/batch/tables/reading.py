@@ -91,7 +91,11 @@ def _csv_rows(lines: Iterator[str], file: TableFile) -> Iterator[JsonObject]:
         header = _checked_header(next(filled_rows, []), file)
         for cells in filled_rows:
             if any(cells[len(header) :]):
-                raise csv.Error(f"it has more cells than the {len(header)} that the first row names")
+                raise ConfigError(
+                    f"Line {reader.line_num} of {file.blob.name} has more cells than the {len(header)} that the first "
+                    f"row names: {header!r:.80}. Delete any title above the names of the columns, and put a cell that "
+                    "has a separator in double quotes."
+                )
             yield dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
     except csv.Error as error:
         raise ConfigError(
