@@ -172,7 +172,7 @@ class _Connection(BaseHTTPRequestHandler):
     def _answer(self, text: str, status: int = 200) -> None:
         self.send_response(status)
         self._end_headers(len(text.encode()), '"etag-1"')
-        if self.command != "HEAD":
+        if text and self.command != "HEAD":
             self.wfile.write(text.encode())
 
     def _end_headers(self, length: int, etag: str) -> None:

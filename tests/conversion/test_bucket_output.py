@@ -8,11 +8,14 @@ from functools import partial
 import pytest
 
 from nemoserve import convert
+from nemoserve.conversion.bucket_cache import BucketCache
 from nemoserve.conversion.bucket_output import write_to_bucket
 from nemoserve.conversion.options import ConversionOptions
 from nemoserve.conversion.shard_jobs import run_here
 from nemoserve.errors import ConfigError, NemoserveError, OutputError
 from nemoserve.local.conversion_job import ConversionJob
+from nemoserve.storage import sealed_folders, uploading
+from nemoserve.storage.node_cache import NodeCache
 from tests.support.killing import KilledError, die_at_write
 from tests.support.references import LORA, TRAINED, ZARR, contents, run_cli
 from tests.support.stores import CUT, bucket_contents, writes_among
@@ -171,3 +174,36 @@ def test_a_second_writer_is_turned_away_and_does_no_harm(s3, on_disk):
             may_go_on.set()
         first.result()
     assert stored(s3) == on_disk[ZARR]
+
+
+@pytest.fixture
+def in_parts(monkeypatch):
+    """Each shard is then uploaded in parts, as a real one is."""
+    for module in (uploading, sealed_folders):
+        monkeypatch.setattr(module, "BLOCK_BYTES", 50_000)
+    monkeypatch.setattr("moto.s3.models.S3_UPLOAD_PART_MIN_SIZE", 50_000)
+
+
+def is_second_part(request):
+    return request.args.get("partNumber") == "2"
+
+
+def test_a_part_that_fails_once_is_sent_again(s3, s3_gate, on_disk, in_parts):
+    s3_gate.refuse = lambda request: 503 if is_second_part(request) and not s3_gate.refused else None
+    convert(ZARR.path, OUT)
+    assert s3_gate.refused
+    assert stored(s3) == on_disk[ZARR]
+
+
+def test_a_part_that_keeps_failing_leaves_neither_a_shard_nor_its_parts(s3, s3_gate, in_parts):
+    s3_gate.refuse = lambda request: 403 if is_second_part(request) else None
+    with pytest.raises(ConfigError, match="was refused"):
+        convert(ZARR.path, OUT)
+    assert list(stored(s3)) == [".nemoserve-partial/begun"]
+    assert "Uploads" not in s3.call_s3("list_multipart_uploads", Bucket="models")
+
+
+def test_the_digests_of_the_parts_are_those_that_a_node_checks(s3, on_disk, in_parts):
+    prepared = BucketCache("s3://models/cache").prepare(str(ZARR.path), ConversionOptions())
+    with NodeCache.that_holds(prepared.folder).hold(prepared.url):
+        assert contents(prepared.folder) == on_disk[ZARR]

@@ -26,10 +26,11 @@ from nemoserve.conversion.streaming import require_equal_copies, stream_targets
 from nemoserve.conversion.writing import write_shard
 from nemoserve.errors import CheckpointError, ConfigError, OutputError
 from nemoserve.storage.archives import is_gzipped
-from nemoserve.storage.blobs import Blob, local_blob, stamps
+from nemoserve.storage.blobs import Blob, stamps
 from nemoserve.storage.locations import store_of
 from nemoserve.storage.publishing import durable_file, require_space, write_durable_files, writing_to
-from nemoserve.storage.sealed_folders import FileDigests, digests_of, scratch_file
+from nemoserve.storage.sealed_folders import FileDigests
+from nemoserve.storage.uploading import uploading
 
 RECEIPT_VERSION = 1
 _RECEIPT_READERS = 16
@@ -74,16 +75,15 @@ class Work:
         return self.convert(shard, advance)()
 
     def convert(self, shard: Shard, advance: Advance) -> Callable[[], Receipt]:
-        """Convert a shard into a temporary file. Returns the function that then puts it in its place."""
+        """Convert a shard. Returns the function that then makes it appear in its place."""
         store, _ = store_of(self.destination)
+        location = f"{self.destination}/{shard.name}"
+        upload, draft = None, Path(self.receipts, uuid.uuid4().hex)
         with ExitStack() as cleanup, closing(stream_targets(shard.targets, self.is_remote)) as slices:
-            if "://" in self.destination:
-                file = cleanup.enter_context(scratch_file())
-                tensors = write_shard(shard, slices, file.write, advance)
-                file.flush()
-                draft = Path(f"/dev/fd/{file.fileno()}")
+            if "://" in location:
+                upload = cleanup.enter_context(uploading(location, shard.weight_bytes))
+                tensors = write_shard(shard, slices, upload.write, advance)
             else:
-                draft = Path(self.receipts, uuid.uuid4().hex)
                 cleanup.enter_context(writing_to(Path(self.destination)))
                 with durable_file(draft) as write:
                     tensors = write_shard(shard, slices, write, advance)
@@ -92,9 +92,11 @@ class Work:
         def deliver() -> Receipt:
             with later_cleanup:
                 self.refuse_if_changed()  # Or bytes of a newer save could replace a sound shard.
-                digests = digests_of(local_blob(str(draft))) if "://" in self.destination else None
-                store.put(draft, f"{self.destination}/{shard.name}")
-                receipt = Receipt(format_version=RECEIPT_VERSION, work=self.key, tensors=tensors, file=digests)
+                receipt = Receipt(format_version=RECEIPT_VERSION, work=self.key, tensors=tensors, file=None)
+                if upload:
+                    receipt["file"] = upload.finish()
+                else:
+                    store.put(draft, location)
                 store.write(f"{self.receipts}/{shard.name}.json", orjson.dumps(receipt))
             return receipt
 
@@ -106,7 +108,7 @@ ShardRunner = Callable[[Work, Sequence[Shard], Advance], dict[str, Receipt]]
 
 
 def run_here(work: Work, shards: Sequence[Shard], advance: Advance) -> dict[str, Receipt]:
-    """Each shard is uploaded while the next is converted."""
+    """Each shard is delivered while the next is converted."""
     deliveries: dict[str, Future[Receipt]] = {}
     with ThreadPoolExecutor(1) as uploader:
         for shard in shards:

@@ -20,8 +20,8 @@ from nemoserve.errors import CheckpointError, UnsupportedError
 _LOCAL_SLICE_BYTES = 4 * 2**20
 _LOCAL_READERS = 2
 # Remote ones must outweigh a round trip.
-_REMOTE_SLICE_BYTES = 8 * 2**20
-_REMOTE_READERS = 16
+_REMOTE_SLICE_BYTES = 4 * 2**20
+_REMOTE_READERS = 24
 # Each slice of a transposed matrix takes a pass over all of its source.
 _TRANSPOSED_SLICE_BYTES = 16 * 2**20
 

@@ -23,7 +23,8 @@ from nemoserve.storage.blobs import Blob
 from nemoserve.storage.faults import AccessRefusedError
 from nemoserve.storage.store import Listing, Store
 
-CONNECTIONS = 16  # A store limits each connection, so speed comes from having several.
+CONNECTIONS = 32  # A store limits each connection, so speed comes from having several.
+UPLOAD_CONNECTIONS = 16  # Each holds its part in memory twice.
 _PART_BYTES = 8 * 2**20
 # The keys under which the various stores give something that changes when an object does, best first.
 _VERSION_KEYS = ("ETag", "etag", "mtime", "created")
@@ -38,12 +39,12 @@ _EXTRA_BY_SCHEME = {
     "abfss": "azure",
 }
 _CLIENT_OPTIONS: dict[str, JsonObject] = {
-    "s3": {"config_kwargs": {"max_pool_connections": 4 * CONNECTIONS}},
+    "s3": {"config_kwargs": {"max_pool_connections": 2 * CONNECTIONS}},
     "azure": {"anon": False},  # Otherwise it would not look for the machine's or the pod's identity.
 }
 _UPLOAD_OPTIONS: dict[str, JsonObject] = {
-    "s3": {"chunksize": _PART_BYTES, "max_concurrency": CONNECTIONS},
-    "azure": {"max_concurrency": CONNECTIONS},
+    "s3": {"chunksize": _PART_BYTES, "max_concurrency": UPLOAD_CONNECTIONS},
+    "azure": {"max_concurrency": UPLOAD_CONNECTIONS},
 }
 _REFUSING_STATUSES = (401, 403)
 
@@ -73,6 +74,10 @@ class RemoteStore(Store):
 
     def __reduce__(self) -> tuple[type["RemoteStore"], tuple[str]]:
         return RemoteStore, (self._url,)
+
+    @property
+    def is_s3(self) -> bool:
+        return self._kind == "s3"
 
     def file(self, url: str) -> Blob | None:
         try:
@@ -145,9 +150,15 @@ class RemoteStore(Store):
         if self.file(url):
             self.remove_file(url)
 
+    def call_s3(self, method: str, url: str, **arguments: object) -> JsonObject:
+        """Make one of the requests by which S3 takes an object in parts."""
+        bucket, _, key = _without_scheme(url).partition("/")
+        with _translating_errors(url, "write"):
+            return dict(self._fs.call_s3(method, Bucket=bucket, Key=key, **arguments))
+
     def abort_unfinished_uploads(self, url: str, older_than_s: float = 0) -> None:
         """S3 keeps the parts of a killed upload for ever, and shows them in no listing. The others drop theirs."""
-        if self._kind != "s3":
+        if not self.is_s3:
             return
         bucket, _, prefix = _without_scheme(url).partition("/")
         with suppress(AccessRefusedError), _translating_errors(url, "delete"), suppress(FileNotFoundError):

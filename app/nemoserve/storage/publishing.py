@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from nemoserve.errors import NoSpaceError, OutputError
 
@@ -54,13 +55,17 @@ def durable_file(path: Path) -> Iterator[Callable[[bytes | memoryview], None]]:
         def write(data: bytes | memoryview) -> None:
             start = file.tell()
             file.write(data)
-            # On Linux this starts the disk on fresh pages now, so that it works beside the copy and not after it.
-            if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(file.fileno(), start, len(data), os.POSIX_FADV_DONTNEED)
+            start_writing_back(file, start, len(data))
 
         yield write
         file.flush()
         os.fsync(file.fileno())
+
+
+def start_writing_back(file: IO[bytes], start: int, size: int) -> None:
+    """On Linux this starts the disk on fresh pages now, so that it works beside the copy and not after it."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
 
 
 def write_durable_files(folder: Path, files: dict[str, bytes]) -> None:

@@ -21,11 +21,12 @@ from nemoserve.json_types import JsonObject
 from nemoserve.storage.blobs import Blob, Tree
 from nemoserve.storage.buckets import CONNECTIONS, RemoteStore
 from nemoserve.storage.damage import reporting_damage
-from nemoserve.storage.publishing import writing_to
+from nemoserve.storage.publishing import start_writing_back, writing_to
 
 SEAL_FILE = "seal.json"
 FORMAT_VERSION = 1
-BLOCK_BYTES = 8 * 2**20  # Each block has a digest of its own, so that blocks can be fetched and checked in any order.
+# Each block has a digest of its own, so that blocks can be fetched and checked in any order. S3 takes no smaller parts.
+BLOCK_BYTES = 5 * 2**20
 _DIGEST_BYTES = 16
 
 
@@ -43,7 +44,7 @@ class Seal(TypedDict):
 
 
 def digests_of(file: Blob) -> FileDigests:
-    return FileDigests(size=file.size, blocks=[_digest(_block(file, start)) for start in _block_starts(file.size)])
+    return FileDigests(size=file.size, blocks=[block_digest(_block(file, start)) for start in _block_starts(file.size)])
 
 
 def write_seal(url: str, files: Mapping[str, FileDigests], about: JsonObject) -> None:
@@ -97,7 +98,7 @@ def download(url: str, seal: Seal, folder: Path) -> None:
 
     def fetch(name: str, index: int) -> None:
         data = _block(files[name], index * BLOCK_BYTES)
-        if _digest(data) != seal["files"][name]["blocks"][index]:
+        if block_digest(data) != seal["files"][name]["blocks"][index]:
             raise CheckpointError(
                 f"{files[name].name} differs from the digest that was taken when it was written. "
                 f"Delete {url}, and deploy the model again."
@@ -105,6 +106,7 @@ def download(url: str, seal: Seal, folder: Path) -> None:
         with open(folder / name, "r+b") as file:
             file.seek(index * BLOCK_BYTES)
             file.write(data)
+            start_writing_back(file, index * BLOCK_BYTES, len(data))
 
     blocks = [(name, index) for name, file in seal["files"].items() for index in range(len(file["blocks"]))]
     with ThreadPoolExecutor(CONNECTIONS) as pool:
@@ -127,7 +129,7 @@ def _copy_blocks(source: Blob, descriptor: int) -> list[str]:
         data = _block(source, start)
         if os.pwrite(descriptor, data, start) != len(data):
             raise OSError("the disk is full")
-        return _digest(data)
+        return block_digest(data)
 
     with ThreadPoolExecutor(CONNECTIONS) as pool:
         return list(pool.map(copy, _block_starts(source.size)))
@@ -143,5 +145,5 @@ def _block(file: Blob, start: int) -> bytearray:
     return data
 
 
-def _digest(data: bytearray) -> str:
+def block_digest(data: bytes | bytearray) -> str:
     return blake3(data).hexdigest(_DIGEST_BYTES)
