@@ -3,12 +3,15 @@
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
+from nemoserve import convert
 from nemoserve.conversion.cache import Cache
 from nemoserve.conversion.options import ConversionOptions
-from tests.support.references import TRAINED, ZARR, run_cli
+from nemoserve.conversion.shard_jobs import run_here
+from tests.support.references import TRAINED, ZARR, contents, run_cli
 
 CONVERT_AND_DIE = """
 import os, signal, sys
@@ -66,3 +69,21 @@ def test_a_killed_convert_command_can_be_run_again(tmp_path, capsys):
     status, printed = run_cli(capsys, "convert", ZARR.path, out)
     assert status == 0, printed
     assert list(out.glob(".*")) == []
+
+
+def test_a_large_model_goes_on_from_the_shards_that_it_has(tmp_path, small_shards):
+    def stop_after_two(work, shards, advance):
+        run_here(work, shards[:2], advance)
+        raise KeyboardInterrupt
+
+    def note_and_run(work, shards, advance):
+        resumed.extend(shard.name for shard in shards)
+        return run_here(work, shards, advance)
+
+    resumed = []
+    prepare = partial(Cache(tmp_path / "cache").prepare, str(ZARR.path), ConversionOptions())
+    with pytest.raises(KeyboardInterrupt):
+        prepare(runner=stop_after_two)
+    in_one_go = contents(convert(ZARR.path, tmp_path / "out"))
+    assert contents(prepare(runner=note_and_run).folder) == in_one_go
+    assert resumed == sorted(name for name in in_one_go if name.endswith(".safetensors"))[2:]

@@ -125,6 +125,13 @@ def test_a_lost_worker_costs_only_its_shard(cluster, s3, s3_gate, on_disk):
     assert bucket_contents(s3, "models/lost") == on_disk
 
 
+def test_a_node_that_may_only_read_takes_no_part(s3, s3_gate, on_disk, caplog):
+    s3_gate.refuse = lambda request: 403 if request.method == "PUT" and node_of(request) == "first" else None
+    convert(CHECKPOINT, "s3://models/without-first", shard_runner=run_on_ray)
+    assert caplog.text.count("takes no part in the conversion") == 1
+    assert bucket_contents(s3, "models/without-first") == on_disk
+
+
 def test_nodes_that_cannot_see_the_output_folder_take_no_part(local_folder, requests, on_disk, caplog):
     assert contents(convert(CHECKPOINT, local_folder / "out", shard_runner=run_on_ray)) == on_disk
     assert caplog.text.count("takes no part in the conversion") == len(WORKERS)

@@ -10,7 +10,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nemoserve.conversion.shard_jobs import Advance, Receipt, Work, run_here
 from nemoserve.conversion.shards import Shard
-from nemoserve.errors import NemoserveError
+from nemoserve.errors import NemoserveError, OutputError
+from nemoserve.storage.faults import AccessRefusedError
 
 TASKS_PER_NODE = 2  # So that one shard is read while another is uploaded.
 MAX_LOSSES_OF_A_SHARD = 3
@@ -19,7 +20,7 @@ logger = logging.getLogger("nemoserve.conversion")  # The command line prints th
 
 
 class _OutOfReach(NamedTuple):
-    """The node cannot read the checkpoint, or cannot see the folder to write to."""
+    """The node cannot read the checkpoint, or cannot write the output."""
 
     reason: str
 
@@ -32,6 +33,8 @@ def _write_shard(work: Work, shard: Shard) -> Receipt | _OutOfReach | NemoserveE
         return _OutOfReach(str(error))
     try:
         return work.write(shard)
+    except (AccessRefusedError, OutputError) as error:  # Another node may have the rights, or the room.
+        return _OutOfReach(str(error))
     except NemoserveError as error:
         return error
 

@@ -73,3 +73,17 @@ def test_a_path_that_cannot_be_looked_at_is_not_called_missing(check, tmp_path):
     loop.symlink_to(loop)
     _, printed = check(checkpoint=str(loop))
     assert f"Cannot read {loop}: Too many levels of symbolic links" in printed
+
+
+def test_a_cache_in_a_bucket_is_looked_at_and_not_written_to(check, s3):
+    status, printed = check(cache_dir="s3://models/cache")
+    assert status == 0, printed
+    assert "may also write to s3://models/cache" in printed
+    assert s3.find("models") == []
+
+
+def test_a_cache_in_a_bucket_that_refuses_access_is_a_mistake(check, s3, s3_gate):
+    s3_gate.refuse = lambda request: 403
+    status, printed = check(cache_dir="s3://models/cache")
+    assert status == 1
+    assert "args.cache_dir: Access to s3://models/cache was refused" in printed
