@@ -41,7 +41,7 @@ def expected_logits(base, adapter):
 
 def test_a_peft_folder_is_taken_as_it_is(adapter, expected_logits, base, tmp_path):
     out = convert(adapter, tmp_path / "out", base=base)
-    assert torch.equal(logits(base, INPUT_IDS, out), expected_logits)
+    torch.testing.assert_close(logits(base, INPUT_IDS, out), expected_logits, atol=1e-5, rtol=0)
 
 
 def test_a_peft_folder_gives_its_logits_when_merged(adapter, expected_logits, tmp_path):

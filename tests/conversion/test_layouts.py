@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.megatron_writer import write_per_rank, write_torch_dist, write_zarr
 from nemoserve import convert
 from nemoserve.errors import CheckpointError, UnsupportedError
-from tests.support.references import CHECKPOINTS, edit_config, logits
+from tests.support.references import CHECKPOINTS, edit_config, load_in_transformers, logits
 
 VOCABULARY = 512
 PADDING_ROWS = 128
@@ -180,17 +180,23 @@ def test_a_model_comes_back_the_same(kind, layout, tmp_path):
     torch.testing.assert_close(logits(out, INPUT_IDS), expected, atol=1e-4, rtol=0)
 
 
+def assert_has_the_weights_of(kind, converted):
+    """Logits would not do for an exact comparison: their last bits depend on where the weights lie in memory."""
+    found = load_in_transformers(converted).state_dict()
+    torch.testing.assert_close(found, random_model(kind).state_dict(), atol=0, rtol=0)
+
+
 def test_gate_and_up_stored_apart_are_joined(tmp_path):
     def store_apart(tensors):
         key = "model.decoder.layers.mlp.linear_fc1.weight"
         tensors[f"{key}_w"], tensors[f"{key}_v"] = tensors.pop(key).chunk(2, dim=1)
 
-    expected = save_as_nemo("llama", tmp_path / "source", write_torch_dist, store_apart)
-    assert torch.equal(logits(convert(tmp_path / "source", tmp_path / "out"), INPUT_IDS), expected)
+    save_as_nemo("llama", tmp_path / "source", write_torch_dist, store_apart)
+    assert_has_the_weights_of("llama", convert(tmp_path / "source", tmp_path / "out"))
 
 
 def test_a_tensor_saved_as_a_strided_view_is_read_by_its_strides(tmp_path):
-    expected = save_as_nemo("llama", tmp_path / "source", write_per_rank)
+    save_as_nemo("llama", tmp_path / "source", write_per_rank)
     path = tmp_path / "source/model_weights.ckpt"
 
     def as_strided_view(tensor):
@@ -200,7 +206,7 @@ def test_a_tensor_saved_as_a_strided_view_is_read_by_its_strides(tmp_path):
 
     state = {key: as_strided_view(tensor) for key, tensor in torch.load(path).items()}
     torch.save({"state_dict": state, "global_step": 7}, path)
-    assert torch.equal(logits(convert(tmp_path / "source", tmp_path / "out"), INPUT_IDS), expected)
+    assert_has_the_weights_of("llama", convert(tmp_path / "source", tmp_path / "out"))
 
 
 def test_an_output_layer_that_differs_from_its_tied_embedding_is_refused(tmp_path):

@@ -40,7 +40,8 @@ def test_no_reference_is_passed_over():
 
 
 def test_every_family_has_a_reference():
-    assert {reference.family for reference in GENERATIVE} == registry.FAMILIES.keys()
+    """Those of nemoserve's own class are compared on vLLM, since transformers cannot run them."""
+    assert {reference.family for reference in GENERATIVE} == registry.FAMILIES.keys() - {"megatron_gpt"}
 
 
 @every_generative_reference

@@ -4,7 +4,7 @@ import threading
 
 from nemoserve import convert
 from nemoserve.adapters.base import AdapterBase
-from nemoserve.adapters.peft import PROMPT_FILE
+from nemoserve.adapters.peft import CONFIG_FILE, PROMPT_FILE
 from nemoserve.engine.options import EngineSpec
 from nemoserve.engine.requests.adapters import AdapterRequests
 from nemoserve.protocol.calls import AdapterRef
@@ -16,6 +16,7 @@ PATIENCE_S = 10
 
 async def test_a_cold_adapter_on_a_stalled_disk_does_not_block_the_loop(tmp_path):
     base = convert(ATLAS.path, tmp_path / "base")
+    (tmp_path / CONFIG_FILE).write_text('{"peft_type": "LORA"}')
     stalled = tmp_path / PROMPT_FILE
     os.mkfifo(stalled)  # Reading it waits for a writer.
     loop_went_on = threading.Event()

@@ -46,6 +46,13 @@ class Receipt(TypedDict):
     file: FileDigests | None  # Only a bucket needs them.
 
 
+class ConvertedShard(NamedTuple):
+    """A shard that is not in its place yet. One of the two functions must be called."""
+
+    deliver: Callable[[], Receipt]
+    discard: Callable[[], None]
+
+
 @dataclass(frozen=True)
 class Work:
     """What all the shards of one conversion share. It is plain data, which can be sent to another node."""
@@ -72,10 +79,9 @@ class Work:
             source.refuse_if_changed()
 
     def write(self, shard: Shard, advance: Advance = lambda byte_count: None) -> Receipt:
-        return self.convert(shard, advance)()
+        return self.convert(shard, advance).deliver()
 
-    def convert(self, shard: Shard, advance: Advance) -> Callable[[], Receipt]:
-        """Convert a shard. Returns the function that then makes it appear in its place."""
+    def convert(self, shard: Shard, advance: Advance) -> ConvertedShard:
         store, _ = store_of(self.destination)
         location = f"{self.destination}/{shard.name}"
         upload, draft = None, Path(self.receipts, uuid.uuid4().hex)
@@ -100,7 +106,7 @@ class Work:
                 store.write(f"{self.receipts}/{shard.name}.json", orjson.dumps(receipt))
             return receipt
 
-        return deliver
+        return ConvertedShard(deliver, discard=later_cleanup.close)
 
 
 ShardRunner = Callable[[Work, Sequence[Shard], Advance], dict[str, Receipt]]
@@ -112,10 +118,14 @@ def run_here(work: Work, shards: Sequence[Shard], advance: Advance) -> dict[str,
     deliveries: dict[str, Future[Receipt]] = {}
     with ThreadPoolExecutor(1) as uploader:
         for shard in shards:
-            deliver = work.convert(shard, advance)
-            for earlier in deliveries.values():  # So that the disk holds two shards at most.
-                earlier.result()
-            deliveries[shard.name] = uploader.submit(deliver)
+            converted = work.convert(shard, advance)
+            try:
+                for earlier in deliveries.values():  # So that the disk holds two shards at most.
+                    earlier.result()
+            except BaseException:
+                converted.discard()
+                raise
+            deliveries[shard.name] = uploader.submit(converted.deliver)
     return {name: delivery.result() for name, delivery in deliveries.items()}
 
 
