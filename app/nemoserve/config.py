@@ -12,6 +12,7 @@ from typing import Annotated, Literal, Self, TypeVar, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
+from nemoserve.aliases import read_aliases
 from nemoserve.config_hints import COMMON_ENGINE_OPTIONS, RESERVED_ENGINE_OPTIONS, likely_meant, our_name_for
 from nemoserve.errors import ConfigError, did_you_mean
 from nemoserve.json_types import JsonObject
@@ -129,11 +130,20 @@ class InputPrefixes(Section):
     passage: str | None = None
 
 
+class Follow(Section):
+    """How a model follows a training run."""
+
+    every_s: Positive = 30
+    keep: PositiveCount = 3
+    swap_timeout_s: Seconds = 120  # How long running requests may delay the swap of one replica.
+
+
 class ModelArgs(Section):
     """The `args` of an application that `nemoserve_ray:build_model` builds."""
 
     # The checkpoint, and how it is converted.
     checkpoint: Text
+    follow: Follow | None = None
     cache_dir: Text | None = None
     model_type: Text | None = None
     tokenizer: Text | None = None
@@ -186,6 +196,15 @@ class ModelArgs(Section):
     def has_adapters(self) -> bool:
         return bool(self.adapters or self.adapter_dir)
 
+    @field_validator("follow", mode="before")
+    @classmethod
+    def _read_follow_as_a_switch(cls, follow: object) -> object:
+        if isinstance(follow, bool):
+            return {} if follow else None
+        if not isinstance(follow, dict | Follow):
+            raise ValueError("it must be true, false, or a mapping such as {every_s: 30, keep: 3}")
+        return follow
+
     @field_validator("node_resource")
     @classmethod
     def _require_custom_resource(cls, name: str) -> str:
@@ -228,6 +247,14 @@ class ModelArgs(Section):
         return self
 
     @model_validator(mode="after")
+    def _require_a_model_that_can_follow(self) -> Self:
+        if self.follow and self.weight_storage in ("memory", "file"):
+            raise ValueError("follow keeps each version's weights in the cache, so leave weight_storage out")
+        if self.follow and self.device == "neuron":
+            raise ValueError("follow swaps weights in place, which vLLM cannot do on Neuron; name one checkpoint")
+        return self
+
+    @model_validator(mode="after")
     def _require_lora_uids_to_name_adapters(self) -> Self:
         for name in self.lora_uids:
             may_arrive_in_adapter_dir = bool(self.adapter_dir and ADAPTER_NAME.fullmatch(name))
@@ -265,11 +292,17 @@ class IngressArgs(Section):
     They do not list the models, since the ingress finds those in Serve's status.
     """
 
+    aliases: dict[str, dict[str, float]] = {}  # Each has its targets, with their weights.
     limits: Limits = Limits()
     allow_anonymous: bool = False
     anonymous_triton_models: list[Text] = []
     autoscaling: Autoscaling = Autoscaling()
     on_head: bool = True
+
+    @field_validator("aliases", mode="before")
+    @classmethod
+    def _read_aliases(cls, aliases: object) -> object:
+        return read_aliases(aliases) if isinstance(aliases, dict) else aliases
 
     @model_validator(mode="after")
     def _require_a_running_replica(self) -> Self:

@@ -56,6 +56,15 @@ class ReplicaLostError(NemoserveError):
     """A replica or its engine went away in the middle of a request. Another replica may finish it."""
 
 
+class TurnedAwayError(NemoserveError):
+    """A replica will not take or keep a request, because of the weights that it has or is about to load."""
+
+    def __init__(self, replica: str, *, had_begun: bool = False) -> None:
+        super().__init__(replica)
+        self.replica = replica
+        self.had_begun = had_begun  # Whether it ran until a swap could wait no longer.
+
+
 class RefusedError(NemoserveError):
     """A request that cannot be met as it stands, with the HTTP status and the code that say so."""
 

@@ -13,7 +13,6 @@ from nemoserve.config import Device, IngressArgs, ModelArgs, parse
 from nemoserve.engine.devices import resolve_device
 from nemoserve.engine.interface import EngineStarter
 from nemoserve.engine.options import EngineSpec, engine_spec, sequences_at_once
-from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.engine.startup import start_vllm
 from nemoserve.errors import NemoserveError
 from nemoserve.json_types import JsonObject
@@ -105,7 +104,7 @@ def _bind_deployments(
 ) -> serve.Application:
     placement = plan_placement(args, device, live_nodes())
     spec = engine_spec(args, device, model.folder, model.shape, stage_bundles=placement.stage_bundles, url=model.url)
-    info = _deployment_info(args, device, model.shape, spec, placement)
+    info = _deployment_info(args, device, model, spec, placement)
     has_room_for_another = placement.fits(ray_internals.free_resources_by_node())
     replica = serve.deployment(
         Replica,
@@ -123,7 +122,7 @@ def _bind_deployments(
         # In an update, Serve would wait for ever for a new replica that has no room to start beside the old one.
         max_surge_percent=1 if has_room_for_another else 0,
         logging_config=_NO_ACCESS_LOG,
-    ).bind(args, device, spec, info.build, starter)
+    ).bind(args, device, spec, info.build, model.record, starter)
     max_lora_rank = spec.options["max_lora_rank"] if args.has_adapters else None
     # The Converter is the root, since Serve gives a root ports and a draining period that a replica has no use for.
     return serve.deployment(
@@ -133,18 +132,18 @@ def _bind_deployments(
         max_ongoing_requests=_CONVERTER_REQUESTS,
         max_surge_percent=100,
         logging_config=_NO_ACCESS_LOG,
-    ).bind(args, model, max_lora_rank, replica)
+    ).bind(args, model, info.build, max_lora_rank, replica)
 
 
 def _deployment_info(
-    args: ModelArgs, device: Device, shape: ModelShape, spec: EngineSpec, placement: Placement
+    args: ModelArgs, device: Device, model: ServableModel, spec: EngineSpec, placement: Placement
 ) -> DeploymentInfo:
     capacity = sequences_at_once(args, device)
     adapter_slots = spec.options["max_loras"] if args.has_adapters else 0
     may_lack_slots = args.has_adapters and (args.adapter_dir is not None or len(args.adapters) >= adapter_slots)
     return DeploymentInfo(
         build=uuid.uuid4().hex,
-        max_model_len=shape.served_length(args) or None,
+        max_model_len=model.shape.served_length(args) or None,
         min_replicas=args.autoscaling.min_replicas,
         max_replicas=args.autoscaling.effective_max_replicas,
         capacity=capacity,
@@ -158,4 +157,6 @@ def _deployment_info(
         triton=args.triton.model_dump(),
         adapter_slots=adapter_slots,
         kept_for_base=max(1, capacity // 4) if may_lack_slots else 0,
+        follows=args.follow is not None,
+        record=model.record.to_json(),
     )

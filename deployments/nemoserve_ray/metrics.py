@@ -5,10 +5,12 @@ Counters start at zero, since a series that first appears at 1 would hide its fi
 """
 
 from functools import cache
+from itertools import product
 from typing import Literal
 
 from ray.util.metrics import Counter, Gauge, Histogram
 
+from nemoserve.conversion.version_records import Version
 from nemoserve_ray import ray_internals
 
 _FIRST_TOKEN_BOUNDS_S = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
@@ -20,8 +22,8 @@ def _counter(name: str, description: str, *labels: str) -> Counter:
 
 
 @cache
-def _gauge(name: str, description: str) -> Gauge:
-    return Gauge(f"nemoserve_{name}", description, ("model",))
+def _gauge(name: str, description: str, *labels: str) -> Gauge:
+    return Gauge(f"nemoserve_{name}", description, ("model", *labels))
 
 
 @cache
@@ -36,6 +38,7 @@ class RequestMetrics:
     def __init__(self, model: str) -> None:
         self._tags = {"model": model}
         self._requests = _counter("requests", "Requests by how they ended. 499: the client left.", "route", "status")
+        self._version: str | None = None
         self._shed = _counter("shed_requests", "Requests refused because the queue was full.")
         self._moved = _counter("resumptions", "Requests that moved after their replica was lost.", "kind")
         self._adapters = _counter("adapter_requests", "Requests by whether the replica held their adapter.", "result")
@@ -48,6 +51,19 @@ class RequestMetrics:
     def count_request(self, route: str, status: int) -> None:
         """Count a request that has ended with this HTTP status."""
         self._requests.inc(tags=self._tags | {"route": route, "status": str(status)})
+
+    def count_alias_request(self, alias: str, side: str, status: int) -> None:
+        counter = _counter("alias_requests", "Requests that named an alias.", "alias", "side", "status")
+        counter.inc(tags=self._tags | {"alias": alias, "side": side, "status": str(status)})
+
+    def set_version(self, version: Version) -> None:
+        gauge = _gauge("model_version", "1 for the version that is served.", "version")
+        if self._version not in (None, version.id):
+            gauge.set(0, self._tags | {"version": self._version})
+        self._version = version.id
+        gauge.set(1, self._tags | {"version": version.id})
+        if version.step is not None:
+            self._set_gauge("model_step", "The training step of the version that is served.", version.step)
 
     def observe_first_token(self, seconds: float) -> None:
         _first_token_histogram().observe(seconds, self._tags)
@@ -77,7 +93,7 @@ class ConversionMetrics:
     def __init__(self, model: str) -> None:
         self._model = model
         self._counter = _counter("conversions", "Conversions of the model and its adapters.", "kind", "outcome")
-        for kind, outcome in (("model", "converted"), ("adapter", "converted"), ("adapter", "refused")):
+        for kind, outcome in product(("model", "adapter"), ("converted", "refused")):
             ray_internals.start_at_zero(self._counter, {"model": model, "kind": kind, "outcome": outcome})
 
     def count(self, kind: str, outcome: str) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import traceback
 import uuid
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
@@ -52,6 +53,22 @@ async def unlisted_deployment(application: str, deployment: str) -> tuple[JsonOb
     if config is None or identity not in running:
         return None
     return config.user_config, len(running[identity])
+
+
+async def running_replica_ids(application: str, deployment: str) -> list[str]:
+    """The replicas that Serve routes to. Its details would leave them out while an update builds."""
+    from ray.serve._private.common import DeploymentID
+
+    running = await _controller()._all_running_replicas.remote()
+    return [replica.replica_id.unique_id for replica in running.get(DeploymentID(deployment, application), ())]
+
+
+def application_being_built() -> str | None:
+    """The name that a serve config gives the application whose builder is running. Serve passes it only the `args`."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "build_serve_application":
+            return str(frame.f_locals["name"])
+    return None
 
 
 def _controller() -> "ActorHandle":

@@ -33,7 +33,9 @@ async def ingress(tmp_path, monkeypatch):
     args = ModelArgs(checkpoint=str(ZARR.path), adapter_dir=str(tmp_path / "adapters"))
     converter = object.__new__(converter_module.Converter)
     folder = convert(ZARR.path, tmp_path / "base")
-    await converter.__init__(args, ServableModel(folder, ModelShape.from_folder(folder), False), 64, None)
+    await converter.__init__(
+        args, ServableModel(folder, ModelShape.from_folder(folder), False, None), "build", 64, None
+    )
     directory = AdapterDirectory("m", lambda method, *arguments: getattr(converter, method)(*arguments))
     directory.enable(True)
     yield directory

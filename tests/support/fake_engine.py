@@ -41,6 +41,12 @@ class FakeEngine:
     async def unload_adapter(self, version):
         pass
 
+    async def swap_weights(self, folder):
+        pass
+
+    async def answers_finitely(self):
+        return True
+
     async def close(self):
         pass
 

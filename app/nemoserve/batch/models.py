@@ -6,16 +6,16 @@ from pathlib import Path
 
 from nemoserve.adapters.sources import NOT_THE_ADAPTERS_FAULT
 from nemoserve.config import ModelArgs
-from nemoserve.conversion.caches import model_files
-from nemoserve.conversion.manifest import digest_of, manifest_in
+from nemoserve.conversion.manifest import digest_of
 from nemoserve.conversion.shard_jobs import ShardRunner
 from nemoserve.engine.devices import resolve_device
-from nemoserve.engine.model_folder import AdapterConverter, prepare_folder
+from nemoserve.engine.model_folder import AdapterConverter
 from nemoserve.engine.options import lora_options
 from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.errors import NemoserveError
+from nemoserve.following.identity import content_of
+from nemoserve.following.run import starting_point
 from nemoserve.protocol.calls import AdapterRef
-from nemoserve.storage.sealed_folders import require_seal
 
 # These change how a batch runs, and not what it answers. People adjust them after a run has failed.
 _TUNING_OPTIONS = {
@@ -60,7 +60,7 @@ class BatchModel:
 def prepare_batch_model(
     name: str, args: ModelArgs, adapter_names: Collection[str], runner: ShardRunner | None = None
 ) -> BatchModel:
-    prepared = prepare_folder(args, runner=runner)
+    prepared = starting_point(name, args, runner=runner).model
     folder, url = prepared.folder, prepared.url
     shape = ModelShape.from_folder(folder, url)
     shape.check(args, resolve_device(args))
@@ -68,7 +68,7 @@ def prepare_batch_model(
     if adapter_names and args.has_adapters:
         converter = AdapterConverter(args, folder, lora_options(args, shape)["max_lora_rank"], url)
         adapters = {adapter: _convert_adapter(converter, name, adapter) for adapter in adapter_names}
-    fingerprint = digest_of([_folder_content(folder, url), _settings_that_change_answers(args)])
+    fingerprint = digest_of([content_of(folder, url), _settings_that_change_answers(args)])
     return BatchModel(name, args, folder, shape, adapters, fingerprint, url)
 
 
@@ -85,14 +85,3 @@ def _convert_adapter(converter: AdapterConverter, model_name: str, adapter_name:
 def _settings_that_change_answers(args: ModelArgs) -> dict[str, object]:
     settings = args.model_dump(include={"dtype", "quantization", "max_model_len", "input_prefixes"})
     return settings | {key: value for key, value in args.engine.items() if key not in _TUNING_OPTIONS}
-
-
-def _folder_content(folder: Path, url: str | None) -> object:
-    """The digests of a model's files where its manifest has them all, and else their sizes and times."""
-    manifest = manifest_in(model_files(folder, url))
-    if manifest and all(tensor["blake3"] for tensor in manifest["tensors"].values()):
-        return [manifest["tensors"], manifest["files"]]
-    if url:
-        return require_seal(url)["files"]
-    files = [file for file in folder.iterdir() if file.is_file()]
-    return sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)

@@ -35,6 +35,9 @@ def build_parser() -> ArgumentParser:
     _add_deploy_triton_flags(add_command("deploy-triton", "serve one model, with deploy_vllm_triton.py's flags"))
     _add_selftest_flags(add_command("selftest", "prove that serving works on this hardware"))
     _add_status_flags(add_command("status", "show the models of a running service"))
+    _add_model_flags(add_command("versions", "list the versions of a model in a running service"))
+    _add_model_flags(add_command("rollback", "serve a model's previous version, and pin it"))
+    _add_pin_flags(add_command("pin", "hold a model on one version, or let it follow its run again"))
     return parser
 
 
@@ -195,6 +198,18 @@ def _add_selftest_flags(parser: ArgumentParser) -> None:
 def _add_status_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
     _add_json_flag(parser)
+
+
+def _add_model_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    _add_status_flags(parser)
+
+
+def _add_pin_flags(parser: ArgumentParser) -> None:
+    _add_model_flags(parser)
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("version", metavar="VERSION", nargs="?", help="default: the one that is served")
+    choice.add_argument("--off", action="store_true", help="follow the run again")
 
 
 def _add_checkpoint_flags(parser: ArgumentParser, checkpoint_help: str = _CHECKPOINT_HELP) -> None:

@@ -1,18 +1,13 @@
 """`nemoserve status`: ask a running service for its `/status`, and print that as a table."""
 
 import json
-import os
-import urllib.request
 from argparse import Namespace
-from http import HTTPStatus
-from http.client import HTTPException
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict, cast
 
 from nemoserve.cli.printing import print_table
-from nemoserve.errors import NemoserveError
+from nemoserve.cli.service_client import ServiceClient
 
-_TIMEOUT_S = 10
-_HEADINGS = ("MODEL", "PHASE", "REPLICAS", "IN FLIGHT", "QUEUE", "LAST ERROR")
+_HEADINGS = ("MODEL", "PHASE", "REPLICAS", "IN FLIGHT", "QUEUE", "VERSION", "LAST ERROR")
 
 
 class _AdaptersStatus(TypedDict):
@@ -22,6 +17,8 @@ class _AdaptersStatus(TypedDict):
 class _ModelStatus(TypedDict):
     phase: str
     detail: str
+    version: str | None
+    follow: dict[str, str | None] | None
     replicas: dict[str, int]
     in_flight: int
     queued: int
@@ -44,23 +41,17 @@ class _Row(NamedTuple):
     replicas: str
     in_flight: int
     queued: int
+    version: str
     last_error: str
 
 
 def run(arguments: Namespace) -> None:
-    url = arguments.url.rstrip("/")
-    if "://" not in arguments.url:
-        url = f"http://{url}"
+    client = ServiceClient(arguments.url)
+    status = cast(_ServiceStatus, client.request("GET", "/status"))
     try:
-        status = _fetch_status(url)
-        # Some other server may answer with JSON of another shape, which fails here.
         rows = [_row(name, model) for name, model in status["models"].items()]
-    except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
-        if getattr(error, "code", None) == HTTPStatus.UNAUTHORIZED:
-            raise NemoserveError(f"{url} wants an API key. Set NEMOSERVE_API_KEYS here to one of its own.") from None
-        raise NemoserveError(
-            f"No nemoserve answers at {url} ({error}). Start one, or give its address by --url."
-        ) from None
+    except (AttributeError, LookupError, TypeError) as error:  # Some other server answers with JSON of another shape.
+        raise client.not_nemoserve_error(error) from None
 
     if arguments.json:
         print(json.dumps(status, indent=2))
@@ -72,17 +63,6 @@ def run(arguments: Namespace) -> None:
         _print_problems(name, model)
 
 
-def _fetch_status(url: str) -> _ServiceStatus:
-    request = urllib.request.Request(f"{url}/status")
-    api_keys = os.environ.get("NEMOSERVE_API_KEYS", "").strip(", ").split(",")
-    first_key = api_keys[0].strip()
-    if first_key:
-        request.add_unredirected_header("Authorization", f"Bearer {first_key}")
-    with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as response:
-        status: _ServiceStatus = json.load(response)
-    return status
-
-
 def _row(name: str, model: _ModelStatus) -> _Row:
     replicas = f"{model['replicas']['running']}/{model['replicas']['target']}"
     return _Row(
@@ -91,6 +71,7 @@ def _row(name: str, model: _ModelStatus) -> _Row:
         replicas=replicas,
         in_flight=model["in_flight"],
         queued=model["queued"],
+        version=model.get("version") or "-",
         last_error=_on_one_line(model["last_error"] or "-"),
     )
 
@@ -100,9 +81,11 @@ def _on_one_line(text: str) -> str:
 
 
 def _print_problems(name: str, model: _ModelStatus) -> None:
-    """Print what does not fit in the table: the resources that the model lacks, and the errors of its adapters."""
+    """Print what does not fit in the table: the resources that the model lacks, and errors of its run and adapters."""
     if model["resources"]:
         print(f"{name}: {model['detail']}")
+    if error := (model.get("follow") or {}).get("error"):
+        print_table([(f"{name}:", _on_one_line(error))])
     if model["adapters"]:
         errors = model["adapters"].get("errors", {})
         print_table([(f"{name}:{adapter}", error) for adapter, error in errors.items()])

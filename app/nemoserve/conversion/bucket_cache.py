@@ -2,8 +2,9 @@
 
 v1/models/<source key>-<plan>/   a sealed folder. While it is written, it has a receipt for each finished shard
 v1/adapters/<scope>/             the adapters of one served model: see `adapters.bucket_store`
+v1/versions/<key>.json           the versions of a model that follows a run: see `version_records`
 
-Each of these has an object `used`, which its users write now and then in the place of a lease.
+Each folder has an object `used`, which its users write now and then in the place of a lease.
 """
 
 import time
@@ -13,9 +14,9 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from nemoserve.checkpoint.source import CheckpointSource, locate
+from nemoserve.checkpoint.source import CheckpointSource
 from nemoserve.config import WeightStorage, node_cache_root
-from nemoserve.conversion.cache import Merge, PreparedModel
+from nemoserve.conversion.cache import Merge, PreparedModel, source_and_location
 from nemoserve.conversion.cache_layout import LAYOUT
 from nemoserve.conversion.cache_names import plan_key, read_weights_digest, weights_digest
 from nemoserve.conversion.in_memory import files_without_weights
@@ -27,6 +28,7 @@ from nemoserve.conversion.progress import Progress
 from nemoserve.conversion.pruning import CacheEntry
 from nemoserve.conversion.shard_jobs import ShardRunner, run_here, write_shards
 from nemoserve.conversion.source_records import CONVERTER_REVISION, source_key
+from nemoserve.conversion.version_records import VersionRecords
 from nemoserve.errors import NemoserveError
 from nemoserve.json_types import JsonObject
 from nemoserve.storage.blobs import memory_blob
@@ -52,7 +54,7 @@ class BucketCache:
 
     def prepare(
         self,
-        checkpoint: str,
+        checkpoint: str | CheckpointSource,
         options: ConversionOptions,
         progress: Progress | None = None,
         storage: WeightStorage = "cache",
@@ -60,7 +62,7 @@ class BucketCache:
         runner: ShardRunner | None = None,
     ) -> PreparedModel:
         """As `Cache.prepare`, but the folder is where a node will have the model once it has fetched it."""
-        source = locate(checkpoint, accept_hugging_face=True)
+        source, checkpoint = source_and_location(checkpoint)
         if merge:
             require_mergeable(source, storage)
         if source.hugging_face:
@@ -81,7 +83,7 @@ class BucketCache:
         if storage == "memory":
             files = files_without_weights(plan, checkpoint, source)
             upload_sealed({name: memory_blob(name, content) for name, content in files.items()}, url, about)
-        elif same_content := self._find_by_content(plan, source, names):
+        elif not options.require_finite and (same_content := self._find_by_content(plan, source, names)):
             return same_content
         else:
             inputs = [source, merge.adapter] if merge else [source]
@@ -96,7 +98,23 @@ class BucketCache:
         return f"{self._root}/adapters/{digest_of([model, base_fingerprint])}"
 
     def entries(self) -> list[CacheEntry]:
-        return [self._entry(path, objects) for path, objects in sorted(self._objects_by_entry().items())]
+        recorded = {f"models/{name}" for name in self.version_records.models_to_start_on()}
+        objects_by_entry = sorted(self._objects_by_entry().items())
+        return [self._entry(path, objects, is_recorded=path in recorded) for path, objects in objects_by_entry]
+
+    def remove_if_unused(self, name: str) -> bool:
+        """Remove a model of a followed run. It needs no lease: only such runs use it, and they keep records."""
+        self._remove(f"models/{name}")
+        return True
+
+    def model_named(self, name: str) -> PreparedModel | None:
+        url = f"{self._models}/{name}"
+        seal = read_seal(url)
+        return _prepared(url, seal["about"], converted=False) if seal and self._is_whole(url, seal) else None
+
+    @property
+    def version_records(self) -> VersionRecords:
+        return VersionRecords(f"{self._root}/versions")
 
     def prune(self, unused_for_s: float = 0) -> list[CacheEntry]:
         """Remove the entries that nothing has used for so long, finished or not. Returns them."""
@@ -156,7 +174,9 @@ class BucketCache:
             self._store.write(f"{url}/{name}", content)
             digests[name] = digests_of(memory_blob(name, content))
         tensor_digests = {name: tensor["blake3"] for name, tensor in written.manifest["tensors"].items()}
-        write_seal(url, digests, about | {"weights": weights_digest(tensor_digests)})
+        # No other model may find that of a followed run by its content, since the run will remove it.
+        findable = {} if plan.options.require_finite else {"weights": weights_digest(tensor_digests)}
+        write_seal(url, digests, about | findable)
         with suppress(NemoserveError):  # They are small, and go with the entry at the latest.
             self._store.remove(receipts)
 
@@ -195,14 +215,14 @@ class BucketCache:
                 entries[f"{kind}/{rest[0]}"][rest[1]] = stored
         return entries
 
-    def _entry(self, path: str, objects: dict[str, StoredObject]) -> CacheEntry:
+    def _entry(self, path: str, objects: dict[str, StoredObject], *, is_recorded: bool) -> CacheEntry:
         seal = read_seal(f"{self._root}/{path}") if SEAL_FILE in objects else None
         unfinished = ["(unfinished)"] if path.startswith("models/") else []
         return CacheEntry(
             folder=Path(LAYOUT, path),
             size=sum(stored.size for stored in objects.values()),
             last_used=_last_written(objects),
-            in_use=time.time() - _last_written(objects) < IN_USE_FOR_S,
+            in_use=is_recorded or time.time() - _last_written(objects) < IN_USE_FOR_S,
             sources=[seal["about"]["checkpoint"]] if seal else unfinished,
         )
 

@@ -22,7 +22,7 @@ from nemoserve.conversion.mirroring import write_mirror
 from nemoserve.conversion.model_plan import ModelPlan
 from nemoserve.conversion.options import ConversionOptions, require_mergeable, require_options_suit_hugging_face
 from nemoserve.conversion.progress import Progress
-from nemoserve.conversion.pruning import CacheEntry, list_entries, prune_cache
+from nemoserve.conversion.pruning import CacheEntry, list_entries, prune_cache, remove_if_unused
 from nemoserve.conversion.shard_jobs import ShardRunner, write_in_shards
 from nemoserve.conversion.source_records import (
     CONVERTER_REVISION,
@@ -31,6 +31,7 @@ from nemoserve.conversion.source_records import (
     source_key,
     write_source_record,
 )
+from nemoserve.conversion.version_records import VersionRecords
 from nemoserve.conversion.writing import write_plan
 from nemoserve.errors import NoSpaceError
 from nemoserve.storage.publishing import publish_or_repair, staging_folder, writing_to
@@ -44,6 +45,11 @@ class PreparedModel:
     converted: bool  # False for a hit, and for a model that needs no conversion.
     notes: tuple[str, ...] = ()  # What the user should know about the model.
     url: str | None = None  # Set if it lies in a bucket. A node then has `folder` only once it has fetched it.
+
+    @property
+    def cache_name(self) -> str:
+        """What the cache calls it."""
+        return self.url.rpartition("/")[2] if self.url else self.folder.name
 
 
 class Merge(NamedTuple):
@@ -80,7 +86,7 @@ class Cache:
 
     def prepare(
         self,
-        checkpoint: str,
+        checkpoint: str | CheckpointSource,
         options: ConversionOptions,
         progress: Progress | None = None,
         storage: WeightStorage = "cache",
@@ -93,7 +99,7 @@ class Cache:
         and with "file" they are written again in any case. With "memory" they stay in the checkpoint. "auto" is
         "cache" where they fit on the disk, and "memory" where they do not. A `runner` writes the shards elsewhere.
         """
-        source = locate(checkpoint, accept_hugging_face=True)
+        source, checkpoint = source_and_location(checkpoint)
         if merge:
             require_mergeable(source, storage)
         if source.hugging_face:
@@ -237,6 +243,26 @@ class Cache:
     def prune(self, unused_for_s: float = 0) -> list[CacheEntry]:
         """Remove the models that nothing serves and the remains of killed conversions. Returns the models removed."""
         return prune_cache(self._layout, unused_for_s)
+
+    def remove_if_unused(self, name: str) -> bool:
+        """Remove one model, unless it is leased. Returns whether it is gone."""
+        return remove_if_unused(self._layout, self._layout.models / name)
+
+    def model_named(self, name: str) -> PreparedModel | None:
+        folder = self._layout.models / name
+        return PreparedModel(folder, converted=False) if _touch_if_present(folder) else None
+
+    @property
+    def version_records(self) -> VersionRecords:
+        return VersionRecords(str(self._layout.versions))
+
+
+def source_and_location(checkpoint: str | CheckpointSource) -> tuple[CheckpointSource, str]:
+    """Find a checkpoint, and the location to record for it: as the user gave it, unless that is a run's folder."""
+    if isinstance(checkpoint, CheckpointSource):
+        return checkpoint, checkpoint.name
+    source = locate(checkpoint, accept_hugging_face=True)
+    return source, source.name if source.from_run else checkpoint
 
 
 def _refuse_if_changed(inputs: list[CheckpointSource]) -> None:

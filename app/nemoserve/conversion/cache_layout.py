@@ -4,6 +4,7 @@ v1/models/<plan>-<weights>/   a model. <plan> digests all but the weights' bytes
                               (or, in a folder that leaves them in the checkpoint, where they are: see `in_memory`)
 v1/adapters/<scope>/          the adapters of one served model: see `adapters.store`
 v1/sources/<source key>       which model a checkpoint's files and options gave: see `source_records`
+v1/versions/<key>.json        the versions of a model that follows a run: see `version_records`
 v1/staging/<plan>/            a conversion under way, or the remains of a killed one
 v1/locks/                     a lock for each plan, and a lease and a reservation for each model
 """
@@ -24,6 +25,7 @@ class CacheLayout:
         self.models = self.root / LAYOUT / "models"
         self.adapters = self.root / LAYOUT / "adapters"
         self.sources = self.root / LAYOUT / "sources"
+        self.versions = self.root / LAYOUT / "versions"
         self.staging = self.root / LAYOUT / "staging"
         self.locks = self.root / LAYOUT / "locks"
 

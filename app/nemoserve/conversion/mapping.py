@@ -43,6 +43,7 @@ class TargetTensor:
     is_transposed: bool = False  # Whether its rows are the columns of what Megatron stored.
     merges_last_axes: bool = False  # Whether the last two axes of `source` are written as one.
     row_weights: tuple[float, ...] | None = None  # If given, `source` first has its rows summed into one, by these.
+    must_be_finite: bool = False
 
     @property
     def shape(self) -> Shape:

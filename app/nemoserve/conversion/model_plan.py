@@ -1,6 +1,6 @@
 """Decide everything about a model's conversion without reading a weight. What can be refused is refused here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -149,8 +149,11 @@ def plan_model(
     image_files = choose_image_files(family.hf_config(model), tokenizer, options.image_processor, config)
     refuse_unused_overrides(config)
 
+    weights = map_weights(inventory, model, family, tokenizer.size, options.dtype)
+    if options.require_finite:
+        weights.targets = [replace(target, must_be_finite=True) for target in weights.targets]
     return ModelPlan(
-        weights=map_weights(inventory, model, family, tokenizer.size, options.dtype),
+        weights=weights,
         remote=any(file.remote for file in checkpoint.files.values()),
         options=options,
         training_config=config,

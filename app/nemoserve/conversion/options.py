@@ -41,6 +41,7 @@ class ConversionOptions:
     image_processor: Mapping[str, str] | None = None  # The text of each of its files.
     # Whether unknown settings and classes get a note, and not a refusal. It is for what an earlier release converted.
     tolerate_unknown: bool = False
+    require_finite: bool = False  # Whether weights with a NaN or an infinity are refused. It is set for a followed run.
 
     def record(self) -> RecordedOptions:
         """Return the options as the manifest stores them. They are also part of a conversion's key in the cache."""

@@ -40,6 +40,8 @@ def source_key(
         parts.append(stamps(merged.content))
     if storage == "memory":
         parts.append("memory")
+    if options.require_finite:
+        parts.append("finite")
     # The first release left subfolders out of a mirror. Such a one must not be found again.
     if source.hugging_face and any("/" in name for name in files_to_mirror(source)):
         parts.append("with subfolders")

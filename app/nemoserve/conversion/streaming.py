@@ -24,6 +24,8 @@ _REMOTE_SLICE_BYTES = 4 * 2**20
 _REMOTE_READERS = 24
 # Each slice of a transposed matrix takes a pass over all of its source.
 _TRANSPOSED_SLICE_BYTES = 16 * 2**20
+# All of them are set in a NaN and in an infinity, and in no other value.
+_EXPONENT_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80_0000}
 
 
 class TensorSlice(NamedTuple):
@@ -91,7 +93,18 @@ def _read_slice(target: TargetTensor, start: int, stop: int) -> TensorSlice:
         elements = _cast(target, values)
     else:
         elements = rows.read()
+    if target.must_be_finite and not _is_finite(elements, target.dtype):
+        raise CheckpointError(f"{target.source.key} holds a NaN or an infinity, so training may have diverged.")
     return TensorSlice(target, elements.reshape(-1).view(np.uint8).data)
+
+
+def _is_finite(elements: np.ndarray, dtype: str) -> bool:
+    """It reads the exponent's bits, since NumPy's own test is slow for floats of 16 bits."""
+    if dtype not in _EXPONENT_BITS:
+        return True
+    mask = _EXPONENT_BITS[dtype]
+    bits = elements.reshape(-1).view(f"u{ITEM_SIZES[dtype]}")
+    return bool((bits & mask).max() != mask)
 
 
 def _apply_arithmetic(target: TargetTensor, values: np.ndarray, start: int, stop: int) -> np.ndarray:

@@ -80,6 +80,11 @@ class AdapterPool:
                     return
                 await self._unload(version)
 
+    async def unload_all(self) -> None:
+        async with self._load_lock:
+            for version in list(self._loaded):
+                await self._unload(version)
+
     def _admit_waiting(self) -> None:
         now = self._clock()
         still_waiting = [request for request in self._waiting if not request.admitted.cancelled()]

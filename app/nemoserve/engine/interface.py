@@ -1,6 +1,7 @@
 """What the rest of nemoserve needs of an engine. `VllmServer` is the real one; tests and benchmarks have others."""
 
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from starlette.types import ASGIApp
@@ -31,6 +32,12 @@ class Engine(WatchedEngine, AdapterLoader, Protocol):
     def stats(self) -> EngineStats: ...
 
     async def loaded_adapters(self) -> int: ...
+
+    async def swap_weights(self, folder: Path) -> None:
+        """Load those of a model that differs in nothing else. After an error the engine is of no more use."""
+
+    async def answers_finitely(self) -> bool:
+        """Whether a short prompt gives only finite numbers."""
 
     async def close(self) -> None: ...
 

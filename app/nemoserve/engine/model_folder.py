@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from nemoserve.adapters.base import AdapterBase
@@ -10,7 +11,7 @@ from nemoserve.adapters.bucket_store import BucketAdapterStore
 from nemoserve.adapters.merging import plan_merge
 from nemoserve.adapters.sources import conflict_message, list_sources
 from nemoserve.adapters.store import AdapterStore
-from nemoserve.checkpoint.source import locate
+from nemoserve.checkpoint.source import CheckpointSource, locate, passing_over_deleted
 from nemoserve.config import ModelArgs, cache_root
 from nemoserve.conversion.bucket_cache import BucketCache, keep_in_use
 from nemoserve.conversion.cache import Cache, Merge, PreparedModel
@@ -50,12 +51,34 @@ def prepare_folder(
 
     The folder is then reserved, so that it cannot be pruned before `lease_from_cache` protects it.
     """
+    return prepare_source_and_folder(args, progress, runner)[1]
+
+
+def prepare_source_and_folder(
+    args: ModelArgs, progress: Progress | None = None, runner: ShardRunner | None = None
+) -> tuple[CheckpointSource, PreparedModel]:
+    """As `prepare_folder`, for a caller that must know which checkpoint that was."""
+    require_well_formed_adapters(args)
+    return passing_over_deleted(
+        find=lambda: locate(args.checkpoint, accept_hugging_face=True),
+        read=lambda source: (source, prepare_source(args, source, progress, runner)),
+    )
+
+
+def require_well_formed_adapters(args: ModelArgs) -> None:
     for location in (args.adapter_dir, *args.adapters.values()):
         if location:
             require_well_formed(location)
+
+
+def prepare_source(
+    args: ModelArgs, source: CheckpointSource, progress: Progress | None, runner: ShardRunner | None
+) -> PreparedModel:
     cache = open_cache(args.cache_dir)
-    options = conversion_options(args)
-    prepared = cache.prepare(args.checkpoint, options, progress, args.weight_storage, _merge_of(args), runner)
+    options = replace(conversion_options(args), require_finite=args.follow is not None)
+    storage = "cache" if args.follow else args.weight_storage
+    checkpoint = source if source.from_run or args.follow else args.checkpoint
+    prepared = cache.prepare(checkpoint, options, progress, storage, _merge_of(args), runner)
     if isinstance(cache, Cache):
         cache.reserve(prepared.folder)
     for note in prepared.notes:

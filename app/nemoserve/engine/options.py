@@ -1,6 +1,6 @@
 """From a model's settings to the options and the environment variables of its vLLM engine."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nemoserve.adapters.base import AdapterBase
@@ -57,6 +57,13 @@ class EngineSpec:
     def identity(self) -> str:
         """Is equal for engines that compute the same function, so that one may finish another's stream."""
         return " ".join(str(self.options.get(key)) for key in ("model", "dtype", "quantization", "hf_overrides"))
+
+    def with_weights(self, folder: Path, url: str | None) -> "EngineSpec":
+        """The spec for another version of the model."""
+        options = self.options | {"model": str(folder)}
+        if options.get("chat_template") == str(self.folder / TEMPLATE_FILE):
+            options["chat_template"] = str(folder / TEMPLATE_FILE)
+        return replace(self, folder=folder, url=url, options=options)
 
 
 def engine_spec(

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nemoserve.checkpoint.source import CheckpointSource, locate, passing_over_deleted
 from nemoserve.conversion.options import ConversionOptions, resolve_options
 from nemoserve.conversion.output import staged_output
 from nemoserve.conversion.plan import ConversionPlan
@@ -60,16 +61,20 @@ def convert(
         harmless_settings=harmless_settings,
         image_processor=image_processor,
     )
-    job = ConversionJob.from_locations(os.fspath(checkpoint), base, merge)
-    if job.has_input_at(folder):
-        raise OutputError(f"{folder} is also an input, and would be replaced. Choose another folder.")
-    if isinstance(folder, Path) and shard_runner is None:
+
+    def convert_source(source: CheckpointSource) -> ConversionPlan:
+        job = ConversionJob.from_locations(source, base, merge)
+        if job.has_input_at(folder):
+            raise OutputError(f"{folder} is also an input, and would be replaced. Choose another folder.")
+        if not isinstance(folder, Path) or shard_runner is not None:
+            return _convert_in_shards(job, options, folder, shard_runner, progress)
         with staged_output(folder) as staging:
             plan = job.plan(options, scratch=staging)
             write_plan(plan, staging, progress)
             job.refuse_if_changed()
-    else:
-        plan = _convert_in_shards(job, options, folder, shard_runner, progress)
+        return plan
+
+    plan = passing_over_deleted(lambda: locate(os.fspath(checkpoint)), convert_source)
     for note in plan.notes:
         logger.warning("%s", note)
     return folder

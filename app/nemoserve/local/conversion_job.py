@@ -25,13 +25,13 @@ class ConversionJob:
 
     @classmethod
     def from_locations(
-        cls, checkpoint: str | Path, base: str | Path | None, merge: str | Path | None
+        cls, checkpoint: str | Path | CheckpointSource, base: str | Path | None, merge: str | Path | None
     ) -> "ConversionJob":
         """Find the files at the locations that the user gave."""
         if base and merge:
             raise ConfigError("--base converts an adapter, and --merge converts a model. Give one of them.")
         return cls(
-            source=locate(str(checkpoint)),
+            source=checkpoint if isinstance(checkpoint, CheckpointSource) else locate(str(checkpoint)),
             base=locate(str(base), accept_hugging_face=True) if base else None,
             merge=locate(str(merge)) if merge else None,
         )

@@ -52,6 +52,10 @@ class Call(NamedTuple):
     resumption: Resumption | None = None  # Set if the call continues a stream that another replica began.
     adapter: AdapterRef | None = None  # None for the base model.
     affinity: str = ""  # The key by which the ingress chooses a replica, so that similar calls meet on the same one.
+    version: str | None = None  # Set if only this version of the model may answer.
+    avoid: tuple[
+        str, ...
+    ] = ()  # Replicas that have turned requests away. The call goes to one only if there is no other.
 
 
 class ResponseHead(NamedTuple):
@@ -63,6 +67,7 @@ class ResponseHead(NamedTuple):
     not_resumable: str | None  # Why another replica could not continue this stream exactly, or None if it could.
     adapter_hit: bool | None = None  # Whether the replica had the adapter loaded already. None without an adapter.
     more_headers: tuple[tuple[bytes, bytes], ...] = ()  # Further headers to pass on to the client.
+    version: str | None = None  # The version of the model that answers. Only a replica sets it.
 
 
 class Frame(NamedTuple):

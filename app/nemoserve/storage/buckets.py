@@ -20,7 +20,7 @@ import fsspec
 from nemoserve.errors import ConfigError, SourceUnavailableError
 from nemoserve.json_types import JsonObject
 from nemoserve.storage.blobs import Blob
-from nemoserve.storage.faults import AccessRefusedError
+from nemoserve.storage.faults import AccessRefusedError, EmptyFolderError
 from nemoserve.storage.store import Listing, Store
 
 CONNECTIONS = 32  # A store limits each connection, so speed comes from having several.
@@ -169,7 +169,7 @@ class RemoteStore(Store):
                     self._fs.call_s3("abort_multipart_upload", **names)
 
     def missing(self, url: str) -> ConfigError:
-        return ConfigError(f"{url} does not exist or is empty. Check the bucket and the path.")
+        return EmptyFolderError(f"{url} does not exist or is empty. Check the bucket and the path.")
 
     def _entries(self, url: str) -> list[JsonObject]:
         """fsspec's description of each thing in a folder."""

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from nemoserve.errors import ConfigError, NemoserveError, did_you_mean
 from nemoserve.storage.blobs import MACOS_METADATA_PREFIX, Blob, local_blob
-from nemoserve.storage.faults import disk_fault
+from nemoserve.storage.faults import EmptyFolderError, disk_fault
 from nemoserve.storage.store import Listing, Store
 
 _NOTHING_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
@@ -64,7 +64,7 @@ class LocalStore(Store):
 
     def missing(self, path: str) -> ConfigError:
         if os.path.isdir(path):
-            return ConfigError(f"{path} is empty. Check the path.")
+            return EmptyFolderError(f"{path} is empty. Check the path.")
         # Name the first part of the path that does not exist, since a typo would be there.
         while not os.path.exists(os.path.dirname(path)):
             path = os.path.dirname(path)

@@ -7,6 +7,10 @@ class AccessRefusedError(ConfigError):
     """Permissions or credentials keep a source from being read. The source itself may well be sound."""
 
 
+class EmptyFolderError(ConfigError):
+    """A folder has no file. In a bucket, that is the same as having no such folder."""
+
+
 def disk_fault(path: str, error: OSError) -> NemoserveError:
     """The error to show the user when the operating system fails to read `path`."""
     if isinstance(error, PermissionError):

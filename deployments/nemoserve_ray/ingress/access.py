@@ -4,16 +4,15 @@ import hashlib
 import hmac
 import ipaddress
 import os
-import re
 from collections.abc import Collection
 
+from nemoserve.aliases import Aliases, is_alias
 from nemoserve.config import ADMIN_KEYS, API_KEYS, IngressArgs
 from nemoserve.errors import ConfigError
 from nemoserve_ray.ingress.responses import ApiError
 
 PROBE_PATHS = ("/health", "/ready", "/v2/health/live", "/v2/health/ready")  # These never need a key.
-_ADAPTER_PATH = re.compile(r"/v1/models/[^/]+/adapters/.*", re.DOTALL)
-_TRITON_MODEL_PATH = re.compile(r"/v2/models/(?P<model>[^/]+)(/.*)?", re.DOTALL)
+_MODELS_PATH = "/v1/models/"  # Whatever changes something below it needs an admin key.
 
 
 class KeySet:
@@ -38,9 +37,10 @@ class KeySet:
 
 
 class Access:
-    """The rules for keys. With no API keys set anyone may run inference; with no admin keys nobody may upload."""
+    """The rules for keys. With no API keys anyone may run inference; with no admin keys nobody may change a model."""
 
-    def __init__(self, anonymous_triton_models: Collection[str] = ()) -> None:
+    def __init__(self, anonymous_triton_models: Collection[str] = (), aliases: Aliases | None = None) -> None:
+        self._aliases = aliases or {}
         self._api_keys = KeySet(API_KEYS)
         self._admin_keys = KeySet(ADMIN_KEYS)
         self._anonymous_triton_models = anonymous_triton_models
@@ -52,24 +52,27 @@ class Access:
     def require_api_key(self, authorization: str | None, triton_model: str | None = None) -> None:
         """`triton_model` is the model that a Triton request names, since some of those take no key."""
         if triton_model is not None:
-            base_model = triton_model.partition(":")[0]
-            if base_model in self._anonymous_triton_models:
+            # An alias may lead anywhere, whatever its name begins with.
+            listed_as = triton_model if is_alias(self._aliases, triton_model) else triton_model.partition(":")[0]
+            if listed_as in self._anonymous_triton_models:
                 return
         if not self.allows(authorization):
             raise ApiError(401, "invalid_api_key", "This needs an API key. Send `Authorization: Bearer KEY`.")
 
-    def require_key_for_route(self, method: str, path: str, authorization: str | None) -> None:
+    def require_key_for_route(
+        self, method: str, path: str, authorization: str | None, triton_model: str | None = None
+    ) -> None:
         """Raise unless an HTTP request has the kind of key that its route needs."""
-        if method in ("PUT", "DELETE") and _ADAPTER_PATH.fullmatch(path):
+        if method in ("PUT", "POST", "DELETE") and path.startswith(_MODELS_PATH):
             self._require_admin_key(authorization)
         elif path not in PROBE_PATHS:
-            triton_path = _TRITON_MODEL_PATH.fullmatch(path)
-            triton_model = triton_path["model"] if triton_path else None
             self.require_api_key(authorization, triton_model)
 
     def _require_admin_key(self, authorization: str | None) -> None:
         if not self._admin_keys:
-            raise ApiError(403, "admin_disabled", f"Adapters cannot be changed over HTTP until {ADMIN_KEYS} is set.")
+            raise ApiError(
+                403, "admin_disabled", f"Adapters and versions cannot be changed over HTTP until {ADMIN_KEYS} is set."
+            )
         if not self._admin_keys.accepts(authorization):
             raise ApiError(401, "invalid_api_key", "This needs an admin key. Send `Authorization: Bearer KEY`.")
 

@@ -18,6 +18,7 @@ from nemoserve_ray import ray_internals
 from nemoserve_ray.ingress.access import Access, warnings_at_start
 from nemoserve_ray.ingress.http_app import http_app
 from nemoserve_ray.ingress.models.announcer import Announcer
+from nemoserve_ray.ingress.models.names import ModelNames
 from nemoserve_ray.ingress.models.serve_status import REFRESH_INTERVAL_S, ServeStatusReader
 from nemoserve_ray.ingress.triton.grpc_service import TritonService
 
@@ -33,7 +34,7 @@ class Ingress(TritonService):
     async def __init__(self, args: IngressArgs) -> None:  # type: ignore[misc]  # Serve awaits it.
         ray_internals.keep_warnings_in_serve_log()
         self._status_reader = ServeStatusReader(serve.get_replica_context().replica_id.unique_id)
-        self.models = self._status_reader.models
+        self.names = ModelNames(self._status_reader.models, args.aliases)
         await self._status_reader.refresh()
         try:
             warnings = warnings_at_start(args, self._status_reader.host)
@@ -41,7 +42,7 @@ class Ingress(TritonService):
             await _print_to_terminal([f"the ingress failed: {error}"])
             raise
         await _print_to_terminal(warnings)
-        self.access = Access(args.anonymous_triton_models)
+        self.access = Access(args.anonymous_triton_models, args.aliases)
         self.limits = args.limits
         self._lines_to_print: list[str] = []
         self._announcer = Announcer(self._lines_to_print.append, needs_key=not self.access.allows(None))
@@ -55,7 +56,7 @@ class Ingress(TritonService):
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         """Serve calls this after `__init__`, for the app that answers HTTP requests."""
-        return http_app(self.models, self.access, self.limits, self._status_reader.overview)
+        return http_app(self.names.models, self.access, self.limits, self._status_reader.overview, self.names.aliases)
 
     async def _tick(self) -> None:
         self._status_reader.tick()

@@ -6,6 +6,7 @@ import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
+VERSION_HEADER = "x-model-version"
 MAX_NAME_SHOWN = 200  # An error repeats no more than this many characters of a name or path that the client sent.
 _MAX_REQUEST_ID_LENGTH = 200
 _OPENAI_ERROR_TYPES = {

@@ -1,11 +1,14 @@
 """The routes that say how the service is doing: `/health` and `/ready` for probes, and `/status` for people."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from nemoserve.aliases import require_known_targets
+from nemoserve.errors import ConfigError
 from nemoserve_ray.ingress.access import Access
+from nemoserve_ray.ingress.models.names import ModelNames
 from nemoserve_ray.ingress.models.serve_status import IngressOverview
 from nemoserve_ray.ingress.models.served_model import ServedModel
 from nemoserve_ray.ingress.openapi import DescribedRoute
@@ -13,8 +16,10 @@ from nemoserve_ray.ingress.responses import ApiError
 
 
 def status_routes(
-    models: Mapping[str, ServedModel], access: Access, overview: Callable[[], IngressOverview] | None
+    names: ModelNames, access: Access, overview: Callable[[], IngressOverview] | None
 ) -> list[DescribedRoute]:
+    models = names.models
+
     async def health(request: Request) -> Response:
         return JSONResponse({"status": "ok"})
 
@@ -30,13 +35,27 @@ def status_routes(
     async def status(request: Request) -> Response:
         model_reports = {name: _model_report(models[name]) for name in sorted(models)}
         ingress_report = overview()._asdict() if overview else {}
-        return JSONResponse({"models": model_reports, **ingress_report})
+        return JSONResponse(
+            {
+                "models": model_reports,
+                "aliases": {alias: _alias_report(names, alias) for alias in names.aliases},
+                **ingress_report,
+            }
+        )
 
     return [
         DescribedRoute("GET", "/health", health, "Whether the ingress is up"),
         DescribedRoute("GET", "/ready", ready, "Whether every model can answer"),
         DescribedRoute("GET", "/status", status, "Each model's phase, replicas, queue and last error"),
     ]
+
+
+def _alias_report(names: ModelNames, alias: str) -> dict[str, object]:
+    try:
+        require_known_targets(names.aliases, alias, dict.fromkeys(names.models))
+    except ConfigError as error:
+        return {"targets": {}, "error": str(error)}
+    return {"targets": names.shares_of(alias), "error": None}
 
 
 def _model_report(model: ServedModel) -> dict[str, object]:
@@ -49,6 +68,7 @@ def _model_report(model: ServedModel) -> dict[str, object]:
     return {
         "phase": model.status.phase,
         "detail": model.status.detail,
+        **model.versions.status(),
         "replicas": {
             "running": model.state.running,
             "starting": model.state.starting,

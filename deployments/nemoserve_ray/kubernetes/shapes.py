@@ -76,7 +76,8 @@ def has_cache_in_a_bucket(args: ModelArgs) -> bool:
 def _scratch_gib(args: ModelArgs) -> int:
     """Each pod fetches the whole model. Its size is not known here, but it has to fit in the workers."""
     growth = 2 if args.quantization else 1  # The weights are stored in 16 bits.
-    return BASE_SCRATCH_GIB + growth * args.workers * _WEIGHTS_PER_WORKER_GIB[resolve_device(args)]
+    versions = 2 if args.follow else 1  # The next is fetched while the present one is served.
+    return BASE_SCRATCH_GIB + versions * growth * args.workers * _WEIGHTS_PER_WORKER_GIB[resolve_device(args)]
 
 
 def devices_used_per_pod(args: ModelArgs) -> float:

@@ -1,7 +1,8 @@
 """The Converter: the actor that looks after a model's files in the cache for as long as the model is deployed.
 
-It keeps the converted model from being pruned, and it alone converts, adds and removes the model's adapters. The model
-itself is converted before this deployment exists, in `initial_conversion`.
+It keeps the converted model from being pruned, and it alone converts, adds and removes the model's adapters and,
+if the model follows a run, its versions. The first version is converted before this deployment exists, in
+`initial_conversion`.
 """
 
 import asyncio
@@ -17,10 +18,15 @@ from nemoserve.adapters.uploads import Uploads
 from nemoserve.background import keep_running
 from nemoserve.config import ModelArgs, cache_root
 from nemoserve.conversion.cache import Cache
+from nemoserve.conversion.version_records import VersionRecord
 from nemoserve.engine.model_folder import adapter_base, lease_from_cache, open_adapter_store
+from nemoserve.errors import RefusedError
+from nemoserve.following import history
 from nemoserve_ray.metrics import ConversionMetrics
 from nemoserve_ray.model.adapter_feed import AdapterFeed, Revision, Snapshot
 from nemoserve_ray.model.initial_conversion import ServableModel, until_available
+from nemoserve_ray.model.version_keeper import VersionKeeper
+from nemoserve_ray.model.version_notes import Location
 
 SCAN_INTERVAL_S = 2
 
@@ -31,19 +37,27 @@ class Converter:
     """The Serve deployment. The ingress calls its public methods."""
 
     async def __init__(  # type: ignore[misc]  # Serve awaits it.
-        self, args: ModelArgs, model: ServableModel, max_rank: int | None, replica: DeploymentHandle
+        self, args: ModelArgs, model: ServableModel, build: str, max_rank: int | None, replica: DeploymentHandle
     ) -> None:
         """`max_rank` is None for a model without adapters. `replica` is bound only so that Serve deploys it."""
         name = serve.get_replica_context().app_name
         metrics = ConversionMetrics(name)
         if model.converted_now:  # The actor that converted it was gone before Ray could ask it for metrics.
             metrics.count("model", "converted")
-        self._leases = lease_from_cache(args, model.folder, url=model.url)
+        self._versions: VersionKeeper | None = None
+        if args.follow:
+            take_over = partial(VersionKeeper, name, args, model.record, build, partial(metrics.count, "model"))
+            self._versions = await asyncio.to_thread(until_available, take_over, logger.warning)
+            location = self._versions.start_location  # The version that the model was built on may be long gone.
+            self._versions.start()
+        else:
+            location = Location(model.folder, model.url)
+            self._leases = lease_from_cache(args, model.folder, url=model.url)
         if max_rank is None:
             return
 
         def open_catalog() -> tuple[AdapterCatalog, str]:
-            base = adapter_base(args, model.folder, model.url)
+            base = adapter_base(args, *location)
             store = open_adapter_store(args, name, base, max_rank)
             store.count_conversion = partial(metrics.count, "adapter")
             return AdapterCatalog(store, args.adapters, args.adapter_dir), base.fingerprint
@@ -95,6 +109,26 @@ class Converter:
     async def _publish(self) -> None:
         async with self._publishing:  # Or an older view could be published after a newer.
             self._feed.publish(await asyncio.to_thread(self._catalog.views), self._scan_fault)
+
+    async def versions(self) -> VersionRecord:
+        return self._keeper().record
+
+    async def pin(self, version: str) -> VersionRecord:
+        return await self._keeper().command(partial(history.pin, version_id=version))
+
+    async def unpin(self) -> VersionRecord:
+        return await self._keeper().command(history.unpin)
+
+    async def roll_back(self) -> VersionRecord:
+        return await self._keeper().command(history.roll_back)
+
+    async def offer_version(self, version: str) -> bool:
+        return self._keeper().offer(version)
+
+    def _keeper(self) -> VersionKeeper:
+        if self._versions is None:  # The ingress asks only for a model that follows, so the config is changing.
+            raise RefusedError("The model is being updated. Try again in a moment.", 503, "model_unavailable")
+        return self._versions
 
     async def next_snapshot(self, ingress: str, revision: Revision | None, in_use: list[str]) -> Snapshot | None:
         return await self._feed.next_snapshot(ingress, revision, in_use)

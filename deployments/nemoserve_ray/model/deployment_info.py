@@ -41,6 +41,8 @@ class DeploymentInfo:
     triton: JsonObject = field(default_factory=dict)  # The model's `TritonSettings`, as JSON.
     adapter_slots: int = 0  # The adapters that can be in one batch.
     kept_for_base: int = 0  # Requests that one replica takes beyond `capacity`, so that the base always finds room.
+    follows: bool = False
+    record: JsonObject | None = None  # The `VersionRecord` that it was built with, as JSON.
 
     @classmethod
     def from_json(cls, fields: JsonObject) -> "DeploymentInfo":

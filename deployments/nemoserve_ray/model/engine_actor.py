@@ -6,6 +6,7 @@ import os
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nullcontext
 from functools import partial
+from typing import NoReturn
 
 from nemoserve.background import keep_running
 from nemoserve.config import Device, ModelArgs
@@ -41,16 +42,14 @@ class EngineActor:
         threads = max(1, int(args.cpus_per_worker)) if device == "cpu" else None
         actor_process.prepare_environment(threads)
         self._janitor = Janitor()
-        self._leases = AsyncExitStack()  # They last as long as the process.
+        self._fetcher: GroupFetcher | None = None  # It is needed if the cache is in a bucket.
 
     async def start_engine(
         self, spec: EngineSpec, name: str, starter: EngineStarter, adapters: Iterable[AdapterRef] = ()
     ) -> None:
         """Raises `EngineStartError`, with the cause. `adapters` are kept in the cache for as long as the model is."""
         try:
-            # A Converter's lease is on the newest version, and during an update this may be an older one.
-            self._leases.enter_context(lease_from_cache(self._args, spec.folder, adapters, spec.url))
-            fetcher = await self._get_model_to_every_node(spec)
+            self.model_files = await self._hold_model_once_available(spec, adapters)
             async with self._gpu_lock():
                 self.engine = await self._start_until_undisturbed(spec, name, starter)
         except NemoserveError as error:
@@ -58,7 +57,7 @@ class EngineActor:
         except Exception as error:
             raise self._start_error(actor_process.root_cause(error, self._log)) from error
         self._janitor.finish_startup()
-        self._handler = RequestHandler(self.engine, spec, fetcher)
+        self._handler = RequestHandler(self.engine, spec, self._fetcher)
         self._background_tasks = [
             keep_running(self._keep_freeing_adapters, "frees idle adapters", logger),
             keep_running(self._watch_engine, "watches the engine", logger),
@@ -71,7 +70,7 @@ class EngineActor:
                     yield frame
         except NemoserveError:
             if self.engine.dead:  # Exit before the retry can be routed straight back here.
-                self._exit("the engine core or a worker died")
+                self.give_up("the engine core or a worker died")
             raise
 
     async def stop_engine(self) -> None:
@@ -87,19 +86,25 @@ class EngineActor:
         """Say why the actor is about to exit. What is printed goes to the engine's log."""
         print(fault)
 
-    async def _get_model_to_every_node(self, spec: EngineSpec) -> GroupFetcher | None:
-        """Returns the fetcher that adapters will need too, if the cache is in a bucket."""
-        if spec.url is None:
-            await group_nodes.require_folder_on_every_node(spec.folder)
-            return None
-        fetcher = GroupFetcher(NodeCache.that_holds(spec.folder))
+    async def _hold_model_once_available(self, spec: EngineSpec, adapters: Iterable[AdapterRef]) -> AsyncExitStack:
         while True:  # Serve gives a model up once its replicas have failed to start a few times.
             try:
-                await self._leases.enter_async_context(fetcher.holding(spec.url))
-                return fetcher
+                return await self._hold_model(spec, adapters)
             except SourceUnavailableError as error:
                 self._report_outage(f"{error} nemoserve keeps trying.")
                 await asyncio.sleep(_OUTAGE_RETRY_S)
+
+    async def _hold_model(self, spec: EngineSpec, adapters: Iterable[AdapterRef] = ()) -> AsyncExitStack:
+        """Get the model's files to every node, and keep them there and in the cache until the result is closed."""
+        async with AsyncExitStack() as leases:
+            # A Converter's lease is on the newest version, and during an update this may be an older one.
+            leases.enter_context(lease_from_cache(self._args, spec.folder, adapters, spec.url))
+            if spec.url is None:
+                await group_nodes.require_folder_on_every_node(spec.folder)
+            else:
+                self._fetcher = self._fetcher or GroupFetcher(NodeCache.that_holds(spec.folder))
+                await leases.enter_async_context(self._fetcher.holding(spec.url))
+            return leases.pop_all()
 
     def _report_outage(self, message: str) -> None:
         print(message)
@@ -133,9 +138,9 @@ class EngineActor:
     async def _watch_engine(self) -> None:
         read_vitals = partial(group_nodes.vitals_of, self.engine.processes)
         watchdog = Watchdog(self.engine, read_vitals, self._args.hang_timeout_s)
-        self._exit(await watchdog.wait_for_fault())
+        self.give_up(await watchdog.wait_for_fault())
 
-    def _exit(self, fault: str) -> None:
+    def give_up(self, fault: str) -> NoReturn:
         """Serve would drain an unhealthy replica for minutes. Exiting frees its requests; the janitor cleans up."""
         try:
             self._report_fault(f"{fault} (see {self._log})")

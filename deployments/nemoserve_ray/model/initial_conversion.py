@@ -8,9 +8,11 @@ from typing import NamedTuple, TypeVar
 import ray
 
 from nemoserve.config import ModelArgs
-from nemoserve.engine.model_folder import adapter_base, prepare_folder
+from nemoserve.conversion.version_records import VersionRecord
+from nemoserve.engine.model_folder import adapter_base
 from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.errors import NemoserveError, SourceUnavailableError
+from nemoserve.following.run import starting_point
 from nemoserve_ray import ray_internals
 from nemoserve_ray.model.placement import ON_THE_HEAD
 from nemoserve_ray.model.shard_tasks import run_on_ray
@@ -29,13 +31,15 @@ class ServableModel(NamedTuple):
     folder: Path
     shape: ModelShape
     converted_now: bool  # False if it was in the cache, or needed no conversion.
+    record: VersionRecord
     url: str | None = None  # Set if it lies in a bucket.
 
 
 class ModelConverter:
     """The actor. It lives for one conversion; the `Converter` deployment then looks after the result."""
 
-    def __init__(self, args: ModelArgs) -> None:
+    def __init__(self, name: str | None, args: ModelArgs) -> None:
+        self._name = name
         self._args = args
 
     def prepare(self, note_key: str) -> ServableModel | NemoserveError:
@@ -49,13 +53,13 @@ class ModelConverter:
                 ray_internals.write_note(note_key, {"percent": 100 * done // total})
 
         try:
-            prepared = prepare_folder(self._args, report_progress, run_on_ray)
+            prepared, record = starting_point(self._name, self._args, report_progress, run_on_ray)
             folder, url = prepared.folder, prepared.url
             if prepared.converted:
                 print(f"nemoserve: converted {self._args.checkpoint} into {url or folder}")
             if self._args.has_adapters:
                 adapter_base(self._args, folder, url)  # It refuses a model that adapters cannot be checked against.
-            return ServableModel(folder, ModelShape.from_folder(folder, url), prepared.converted, url)
+            return ServableModel(folder, ModelShape.from_folder(folder, url), prepared.converted, record, url)
         except NemoserveError as error:
             return error
 
@@ -74,7 +78,7 @@ def prepare_model(args: ModelArgs, note_key: str) -> ServableModel:
 
 def _convert_in_actor(args: ModelArgs, note_key: str) -> ServableModel:
     for _ in range(MAX_LOST_CONVERTERS):
-        converter = ray.remote(**ON_THE_HEAD)(ModelConverter).remote(args)
+        converter = ray.remote(**ON_THE_HEAD)(ModelConverter).remote(ray_internals.application_being_built(), args)
         try:
             result: ServableModel | NemoserveError = ray.get(converter.prepare.remote(note_key))
         except ray.exceptions.RayActorError as error:

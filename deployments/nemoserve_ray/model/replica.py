@@ -2,20 +2,28 @@
 
 import asyncio
 import logging
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, aclosing
 
 import ray
 from ray import serve
 
+from nemoserve.background import keep_running
 from nemoserve.config import Device, ModelArgs
+from nemoserve.conversion.version_records import VersionRecord
 from nemoserve.engine.interface import EngineStarter
 from nemoserve.engine.options import EngineSpec
+from nemoserve.engine.requests.gate import VersionGate
 from nemoserve.errors import EngineStartError, ReplicaLostError
+from nemoserve.following.identity import lineage_of
 from nemoserve.json_types import JsonObject
-from nemoserve.protocol.calls import EngineStats
+from nemoserve.protocol.calls import Call, EngineStats, Frame
 from nemoserve_ray import ray_internals
 from nemoserve_ray.model import group_nodes
 from nemoserve_ray.model.deployment_info import error_note, fault_key, start_key
 from nemoserve_ray.model.engine_actor import EngineActor
+from nemoserve_ray.model.version_notes import Location
+from nemoserve_ray.model.weight_swapper import WeightSwapper, first_bulletin
 
 _RAY_TIMEOUT_S = 2
 
@@ -23,23 +31,55 @@ logger = logging.getLogger("ray.serve")
 
 
 class Replica(EngineActor):
-    """The Serve deployment. The ingress sends requests to `answer`, which it inherits."""
+    """The Serve deployment. The ingress sends requests to `answer`."""
 
     async def __init__(  # type: ignore[misc]  # Serve awaits it.
-        self, args: ModelArgs, device: Device, spec: EngineSpec, build: str, starter: EngineStarter
+        self,
+        args: ModelArgs,
+        device: Device,
+        spec: EngineSpec,
+        build: str,
+        record: VersionRecord,
+        starter: EngineStarter,
     ) -> None:
         ray_internals.keep_warnings_in_serve_log()
         context = serve.get_replica_context()
-        super().__init__(args, device, log_name=context.replica_id.unique_id)
+        name, own_id = context.app_name, context.replica_id.unique_id
+        super().__init__(args, device, log_name=own_id)
         self._build = build
+        self._spec = spec
         try:
-            await self.start_engine(spec, context.app_name, starter)
+            if args.follow:
+                bulletin = await first_bulletin(name, lineage_of(name, args, record.layout), build)
+                self._gate = VersionGate(own_id, bulletin.record.start_version.id)
+                await self.start_engine(spec.with_weights(*bulletin.locations[self._gate.version]), name, starter)
+                swapper = WeightSwapper(self, self._gate, name, bulletin, args.follow.swap_timeout_s)
+                await swapper.catch_up()
+                swapping = keep_running(swapper.follow_orders, "swaps the weights", logger)
+                self._background_tasks = [*self._background_tasks, swapping]
+            else:
+                self._gate = VersionGate(own_id, record.serving)
+                await self.start_engine(spec, name, starter)
         except EngineStartError as error:
             ray_internals.write_note(start_key(build), error_note(str(error)))
             raise
         ray_internals.write_note(start_key(build), None)
         self._own_node = ray.get_runtime_context().get_node_id()
         self._other_nodes = group_nodes.node_ids() - {self._own_node}
+
+    async def answer(self, call: Call) -> AsyncGenerator[Frame, None]:
+        async with aclosing(self._gate.answer(call, super().answer)) as frames:
+            async for frame in frames:
+                yield frame
+
+    async def fetch_model(self, location: Location) -> AsyncExitStack:
+        return await self._hold_model(self._spec.with_weights(*location))
+
+    async def swap_weights(self, location: Location) -> None:
+        await self._handler.swap_weights(self._spec.with_weights(*location))
+
+    async def answers_finitely(self) -> bool:
+        return await self.engine.answers_finitely()
 
     async def check_health(self) -> None:
         """Report the replica as unhealthy when a node that holds some of its workers is draining.

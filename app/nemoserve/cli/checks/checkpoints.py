@@ -24,6 +24,7 @@ from nemoserve.engine.model_folder import conversion_options
 from nemoserve.engine.options import lora_options
 from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.errors import ConfigError, NemoserveError, SourceUnavailableError
+from nemoserve.following.run import awaits_first_save, require_followable
 from nemoserve.storage import hub
 from nemoserve.storage.archives import is_gzipped
 from nemoserve.storage.blobs import Blob
@@ -55,10 +56,15 @@ def check_checkpoint(args: ModelArgs, target: Target, findings: Findings) -> Che
             return CheckpointFacts(why_no_shape=reason)
         source = locate(location, accept_hugging_face=True)
     except NemoserveError as error:
-        _report_unreadable("checkpoint", args.checkpoint, error, target, findings)
+        if args.follow and awaits_first_save(error):
+            findings.warn(f"args.checkpoint: the model will wait for the run's first checkpoint. {error}")
+        else:
+            _report_unreadable("checkpoint", args.checkpoint, error, target, findings)
         return CheckpointFacts()
 
     try:
+        if args.follow:
+            require_followable(source)
         if args.merge:
             require_mergeable(source, args.weight_storage)
         if source.hugging_face:

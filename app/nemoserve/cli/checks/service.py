@@ -2,13 +2,14 @@
 
 import os
 import socket
-from collections.abc import Collection
+from collections.abc import Mapping
 from difflib import get_close_matches
 
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
+from nemoserve.aliases import require_known_targets
 from nemoserve.cli.checks.findings import Findings, Target
-from nemoserve.config import API_KEYS, IngressArgs, parse
+from nemoserve.config import API_KEYS, IngressArgs, ModelArgs, parse
 from nemoserve.errors import ConfigError, did_you_mean
 from nemoserve.json_types import JsonObject
 from nemoserve_ray.ingress.access import is_loopback, warnings_at_start
@@ -22,7 +23,7 @@ _MIN_SWITCH_SIMILARITY = 0.93  # From 0 to 1. It is high, since the names of Ser
 _HIGHEST_PORT = 65535
 
 
-def check_service(config: JsonObject, model_names: Collection[str], target: Target, findings: Findings) -> None:
+def check_service(config: JsonObject, models: Mapping[str, ModelArgs], target: Target, findings: Findings) -> None:
     schema = parse(ServeDeploySchema, config, "")
     _check_ports(schema, target, findings)
     _check_grpc_servicers(schema.grpc_options.grpc_servicer_functions, findings)
@@ -35,7 +36,7 @@ def check_service(config: JsonObject, model_names: Collection[str], target: Targ
         if builder in _DEPLOYMENTS_BY_BUILDER:
             _check_deployment_overrides(application, _DEPLOYMENTS_BY_BUILDER[builder], application_findings)
         if builder == "build_ingress":
-            _check_ingress(application, schema.http_options.host, model_names, target, application_findings)
+            _check_ingress(application, schema.http_options.host, models, target, application_findings)
 
 
 def _check_ports(schema: ServeDeploySchema, target: Target, findings: Findings) -> None:
@@ -114,14 +115,15 @@ def _check_deployment_overrides(
 
 
 def _check_ingress(
-    application: ServeApplicationSchema, host: str, model_names: Collection[str], target: Target, findings: Findings
+    application: ServeApplicationSchema, host: str, models: Mapping[str, ModelArgs], target: Target, findings: Findings
 ) -> None:
     args = parse(IngressArgs, application.args)
     if application.route_prefix is None:
         findings.warn("route_prefix: with `null`, no HTTP request can reach the ingress. Leave it out.")
     for name in args.anonymous_triton_models:
-        if name not in model_names:
-            findings.warn(f"args.anonymous_triton_models: there is no model {name!r}.{did_you_mean(name, model_names)}")
+        if name not in models and name not in args.aliases:
+            findings.warn(f"args.anonymous_triton_models: there is no model {name!r}.{did_you_mean(name, models)}")
+    _check_aliases(args, models, findings)
     if target.starts_here:
         try:
             warnings_at_start(args, host)  # Only its refusal matters here. The ingress prints the warnings itself.
@@ -129,3 +131,14 @@ def _check_ingress(
             findings.mistake(f"{error} For this machine alone, write `http_options: {{host: 127.0.0.1}}`.")
     elif not is_loopback(host) and not args.allow_anonymous:
         findings.skip(f"whether the cluster has {API_KEYS}. Without it, the ingress refuses to serve on {host}.")
+
+
+def _check_aliases(args: IngressArgs, models: Mapping[str, ModelArgs], findings: Findings) -> None:
+    adapters_by_model = {name: None if model.adapter_dir else model.adapters for name, model in models.items()}
+    for alias in sorted(args.aliases):
+        try:
+            require_known_targets(args.aliases, alias, adapters_by_model)
+        except ConfigError as error:
+            findings.mistake(f"args.aliases: {error}")
+        if alias in models:
+            findings.warn(f"args.aliases: {alias!r} is a model too. Clients that send that name get the alias.")

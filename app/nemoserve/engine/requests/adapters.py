@@ -72,6 +72,10 @@ class AdapterRequests:
         await self._lora_pool.free_idle()
         await self._virtual_pool.free_idle()
 
+    async def unload_all(self) -> None:
+        await self._lora_pool.unload_all()
+        await self._virtual_pool.unload_all()
+
     async def _description(self, folder: str) -> _Description:
         description: _Description | None = self._descriptions.get(folder)
         if description is None:

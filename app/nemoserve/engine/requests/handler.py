@@ -76,6 +76,13 @@ class RequestHandler:
         async with self._prepare_for_adapter(adapter, {}):
             yield
 
+    async def swap_weights(self, spec: EngineSpec) -> None:
+        """No request may be running. The workers drop their adapters, so each is loaded again when it is next used."""
+        await self._engine.swap_weights(spec.folder)
+        self._engine_identity = spec.identity
+        if self._adapters:
+            await self._adapters.unload_all()
+
     async def free_idle_adapters(self) -> None:
         if self._adapters:
             await self._adapters.free_idle()

@@ -32,9 +32,10 @@ from nemoserve.engine.vllm_internals.command_line import parse_options
 from nemoserve.engine.vllm_internals.engine_config import engine_config
 from nemoserve.engine.vllm_internals.fit_context import let_answers_end_with_the_context
 from nemoserve.engine.vllm_internals.generation import ResumableLLM
+from nemoserve.engine.vllm_internals.probe import probe
 from nemoserve.engine.vllm_internals.statistics import LastStep, RayMetrics
 from nemoserve.engine.vllm_internals.virtual_tokens import refusing_clients_embeddings
-from nemoserve.errors import ArgumentError, RefusedError, ReplicaLostError
+from nemoserve.errors import ArgumentError, EngineError, RefusedError, ReplicaLostError
 from nemoserve.json_types import JsonObject
 from nemoserve.protocol.calls import INFERENCE_PATHS, EngineStats
 
@@ -165,6 +166,18 @@ class VllmServer:
         """The number of adapters that the engine holds."""
         loras = await self._engine.list_loras() if self._engine.vllm_config.lora_config else ()
         return len(loras) + len(self._engine.virtual_tables)
+
+    async def swap_weights(self, folder: Path) -> None:
+        engine = self._engine
+        await engine.pause_generation(mode="abort")  # This also empties the prefix cache.
+        failures = await engine.collective_rpc("nemoserve_swap_weights", args=(str(folder),))
+        if failure := next(filter(None, failures), None):
+            raise EngineError(f"vLLM could not load the weights: {failure}")
+        engine.model_config.model = str(folder)  # The earlier folder may be removed.
+        await engine.resume_generation()
+
+    async def answers_finitely(self) -> bool:
+        return await probe(self._engine)
 
     async def score_prompts_as_logits(self) -> None:
         """Have `prompt_scores` give raw logits. The scores of generated tokens stay log probabilities."""

@@ -5,6 +5,7 @@ the replies of the others for those of its next calls.
 """
 
 import os
+import traceback
 from typing import TYPE_CHECKING
 
 from nemoserve.engine.supervision.janitor import Janitor
@@ -50,6 +51,15 @@ class WorkerExtension:
         try:
             self.add_lora(LoRARequest(name, lora_id, folder))
         except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        return None
+
+    def nemoserve_swap_weights(self: "Worker", folder: str) -> str | None:
+        """Loads other weights into the same memory. Returns None, or why they did not load."""
+        try:
+            self.reload_weights(weights_path=folder)
+        except Exception as error:
+            traceback.print_exc()
             return f"{type(error).__name__}: {error}"
         return None
 

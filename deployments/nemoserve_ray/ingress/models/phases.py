@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from nemoserve.conversion.version_records import VersionRecord
 from nemoserve_ray.model.deployment_info import DeploymentInfo
 from nemoserve_ray.model.placement import Placement, Resources, total_resources
 
@@ -46,6 +47,8 @@ class DeploymentState:
     stopping: int = 0
     start_error: ReplicaError | None = None  # Set if the last replica to start has failed to.
     fault: ReplicaError | None = None  # Why a running replica last gave up.
+    record: VersionRecord | None = None
+    follow_fault: str | None = None  # Why the Converter's last look at the run failed.
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
+from nemoserve.conversion.version_records import VersionRecord
 from nemoserve.json_types import JsonObject
 from nemoserve_ray import ray_internals
 from nemoserve_ray.ingress.models.peers import Peers
@@ -23,6 +24,7 @@ from nemoserve_ray.model.deployment_info import (
     preparation_key,
     start_key,
 )
+from nemoserve_ray.model.version_notes import read_bulletin
 
 REFRESH_INTERVAL_S = 1
 STALE_AFTER_S = 5
@@ -174,8 +176,12 @@ async def _read_state(name: str, application: JsonObject) -> DeploymentState:
         state = replace(state, build_error=_SERVE_ERROR_PREAMBLE.sub("", application["message"]).strip())
     if state.info is None:
         return state
-    start_error, fault = await asyncio.to_thread(_read_replica_errors, state.info.build)
-    return replace(state, start_error=start_error, fault=fault)
+    info = state.info
+    start_error, fault = await asyncio.to_thread(_read_replica_errors, info.build)
+    state = replace(state, start_error=start_error, fault=fault)
+    if info.follows and (bulletin := await asyncio.to_thread(read_bulletin, name)):
+        return replace(state, record=bulletin.record, follow_fault=bulletin.fault)
+    return replace(state, record=VersionRecord.from_json(info.record) if info.record else None)
 
 
 async def _state_of_listed_deployment(deployment: JsonObject) -> DeploymentState:

@@ -1,17 +1,16 @@
 """The ingress's picture of one model: its deployment, its adapters, and the counts of its requests."""
 
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from nemoserve.config import ModelArgs
-from nemoserve.errors import did_you_mean
 from nemoserve.protocol.calls import Call, Frame
 from nemoserve_ray.ingress.models.adapter_directory import AdapterDirectory, CallConverter
 from nemoserve_ray.ingress.models.phases import DeploymentState, ModelStatus, Phase
 from nemoserve_ray.ingress.models.request_counts import RequestCounts, sum_counts
 from nemoserve_ray.ingress.models.request_queue import RequestQueue
-from nemoserve_ray.ingress.responses import MAX_NAME_SHOWN, ApiError
+from nemoserve_ray.ingress.models.versions import ModelVersions
 from nemoserve_ray.ingress.routing.affinity import AffinityKeyChooser
 from nemoserve_ray.metrics import RequestMetrics
 from nemoserve_ray.model.deployment_info import DeploymentInfo
@@ -41,6 +40,7 @@ class ServedModel:
         self.state = DeploymentState()
         self.status = ModelStatus(Phase.PREPARING)
         self.adapters = AdapterDirectory(name, call_converter)
+        self.versions = ModelVersions(name, call_converter)
         self.queue = RequestQueue(self, counted_as_queued)
         self.key_chooser = AffinityKeyChooser()
         self.metrics = RequestMetrics(name)
@@ -54,6 +54,11 @@ class ServedModel:
         self.state = state
         self.status = status
         self.adapters.enable(state.info is not None and state.info.has_adapters)
+        self.versions.record = state.record
+        self.versions.fault = state.follow_fault
+        self.versions.follows = state.info is not None and state.info.follows
+        if state.record:
+            self.metrics.set_version(state.record[state.record.serving])
         if state.info:
             self.queue.mark_deployed()
         self.tick()
@@ -106,19 +111,3 @@ class ServedModel:
     def total_counts(self) -> RequestCounts:
         """The counts of all the ingress's replicas together."""
         return sum_counts([self.own_counts, self.peer_counts])
-
-
-def find_model(models: Mapping[str, ServedModel], name: object) -> tuple[ServedModel, str | None]:
-    """The model that a client names, and the adapter's name if the client wrote `model:adapter`."""
-    if not isinstance(name, str):
-        raise ApiError(400, "model_required", f"The body must name a `model`. {_list_models(models)}", param="model")
-    base_name, colon, adapter_name = name.partition(":")
-    if base_name not in models:
-        shown = name[:MAX_NAME_SHOWN]
-        message = f"The model {shown!r} does not exist. {_list_models(models)}{did_you_mean(shown, models)}"
-        raise ApiError(404, "model_not_found", message, param="model")
-    return models[base_name], (adapter_name if colon else None)
-
-
-def _list_models(models: Mapping[str, ServedModel]) -> str:
-    return f"The models are: {', '.join(sorted(models)) or 'none'}."

@@ -5,7 +5,6 @@ The model's Converter owns its adapters, so the ingress only checks the request 
 
 import asyncio
 import uuid
-from collections.abc import Mapping
 from contextlib import suppress
 
 from starlette.requests import Request
@@ -14,24 +13,25 @@ from starlette.responses import JSONResponse, Response
 from nemoserve.config import ADAPTER_NAME, ADAPTER_NAME_RULE
 from nemoserve.json_types import JsonObject
 from nemoserve_ray.ingress.limits import declared_length
-from nemoserve_ray.ingress.models.served_model import ServedModel, find_model
+from nemoserve_ray.ingress.models.names import ModelNames
+from nemoserve_ray.ingress.models.served_model import ServedModel
 from nemoserve_ray.ingress.openapi import STRING, DescribedRoute, RequestBody
 from nemoserve_ray.ingress.responses import ApiError
 
-_PATH = "/v1/models/{model}/adapters/{name:path}"
+_PATH = "/v1/models/{model:path}/adapters/{name:path}"
 _UPLOAD_BODY = RequestBody(STRING | {"format": "binary"}, "application/octet-stream")
 _CHUNK_BYTES = 2**20  # An upload goes to the Converter in chunks of about this size.
 
 
-def adapter_routes(models: Mapping[str, ServedModel]) -> list[DescribedRoute]:
+def adapter_routes(names: ModelNames) -> list[DescribedRoute]:
     async def put_adapter(request: Request) -> Response:
-        model, name = _addressed_adapter(models, request)
+        model, name = _addressed_adapter(names, request)
         max_bytes = await _require_adapter_dir(model)
         version, is_new = await _upload(request, model, name, max_bytes)
         return JSONResponse(_description(model, name) | {"version": version}, 201 if is_new else 200)
 
     async def delete_adapter(request: Request) -> Response:
-        model, name = _addressed_adapter(models, request)
+        model, name = _addressed_adapter(names, request)
         await _require_adapter_dir(model)
         await model.adapters.call_converter("delete_adapter", name)
         return JSONResponse(_description(model, name) | {"deleted": True})
@@ -42,11 +42,9 @@ def adapter_routes(models: Mapping[str, ServedModel]) -> list[DescribedRoute]:
     ]
 
 
-def _addressed_adapter(models: Mapping[str, ServedModel], request: Request) -> tuple[ServedModel, str]:
+def _addressed_adapter(names: ModelNames, request: Request) -> tuple[ServedModel, str]:
     """The base model and the adapter's name that the request's path gives."""
-    model, adapter_in_model_name = find_model(models, request.path_params["model"])
-    if adapter_in_model_name is not None:
-        raise ApiError(400, "invalid_name", f"An adapter belongs to a base model. Use {model.name!r}.")
+    model = names.find_base(request.path_params["model"])
     name = request.path_params["name"]
     if not ADAPTER_NAME.fullmatch(name):
         raise ApiError(400, "invalid_name", f"That is not a name for an adapter: {ADAPTER_NAME_RULE}.")

@@ -1,37 +1,56 @@
 """The routes under `/v1/models`. Each adapter is listed as a model of its own, named `model:adapter`."""
 
-from collections.abc import Mapping
+from contextlib import suppress
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from nemoserve.adapters.views import AdapterView
 from nemoserve.json_types import JsonObject
-from nemoserve_ray.ingress.models.served_model import ServedModel, find_model
+from nemoserve_ray.ingress.models.names import ModelNames
+from nemoserve_ray.ingress.models.served_model import ServedModel
 from nemoserve_ray.ingress.openai.adapter_routes import adapter_routes
+from nemoserve_ray.ingress.openai.version_routes import version_routes
 from nemoserve_ray.ingress.openapi import DescribedRoute
+from nemoserve_ray.ingress.responses import ApiError
 
 
-def model_routes(models: Mapping[str, ServedModel]) -> list[DescribedRoute]:
+def model_routes(names: ModelNames) -> list[DescribedRoute]:
     async def list_models(request: Request) -> Response:
-        listings = []
-        for name in sorted(models):
-            listings.append(_model_listing(models[name]))
-            listings.extend(_adapter_listings(models[name]))
-        return JSONResponse({"object": "list", "data": listings})
+        listings: dict[str, JsonObject] = {}
+        for _, model in sorted(names.models.items()):
+            listings |= {listing["id"]: listing for listing in [_model_listing(model), *_adapter_listings(model)]}
+        for alias in sorted(names.aliases):
+            with suppress(ApiError):  # It leads nowhere, which `/status` reports.
+                listings[alias] = _alias_listing(names, alias)
+        return JSONResponse({"object": "list", "data": list(listings.values())})
 
     async def show_model(request: Request) -> Response:
-        model, adapter_name = find_model(models, request.path_params["model"])
-        if adapter_name is None:
+        name = request.path_params["model"]
+        model, adapter_name, alias, _ = names.find(name)
+        view = model.adapters.ready_view(adapter_name) if adapter_name is not None else None
+        if alias:
+            return JSONResponse(_alias_listing(names, name))
+        if adapter_name is None or view is None:
             return JSONResponse(_model_listing(model))
-        view = model.adapters.ready_view(adapter_name)
         return JSONResponse(_adapter_listing(model, adapter_name, view))
 
     return [
-        DescribedRoute("GET", "/v1/models", list_models, "The models and their adapters"),
-        *adapter_routes(models),
-        DescribedRoute("GET", "/v1/models/{model:path}", show_model, "One model or adapter"),
+        DescribedRoute("GET", "/v1/models", list_models, "The models, their adapters and the aliases"),
+        *adapter_routes(names),
+        *version_routes(names),
+        DescribedRoute("GET", "/v1/models/{model:path}", show_model, "One model, adapter or alias"),
     ]
+
+
+def _alias_listing(names: ModelNames, alias: str) -> JsonObject:
+    """Its context is the shortest among its targets."""
+    shares = names.shares_of(alias)
+    models = [model for target in shares if (model := names.models.get(target.partition(":")[0]))]
+    if not models:
+        raise ApiError(404, "model_not_found", f"The alias {alias!r} leads to no model.")
+    listings = sorted(map(_model_listing, models), key=lambda listing: listing["max_model_len"] or 0)
+    return listings[0] | {"id": alias, "targets": shares}
 
 
 def _model_listing(model: ServedModel) -> JsonObject:

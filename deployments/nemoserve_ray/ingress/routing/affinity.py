@@ -14,7 +14,7 @@ every turn, and moves to the replica that all agree on once a turn goes through 
 
 import random
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 
 from cachetools import LRUCache
@@ -25,6 +25,7 @@ from nemoserve_ray.ingress.routing.prefixes import Prefixes, short_digest
 NEW_PREFIX_MARK = "~"  # The prefix may be cached nowhere, so the key only breaks near ties.
 NEXT_TURN_MARK = "="  # The conversation's last turn went through this ingress, which knows where it went.
 NO_KEY = ""  # The request goes by load alone.
+_AVOID_MARK = "!"  # After the key, it comes before each replica that the request goes to only if there is no other.
 
 # A replica is passed over when its load is above this multiple of the mean load, plus the slack.
 _LOAD_FACTOR = 1.25
@@ -34,6 +35,10 @@ _NEAR_TIE_DIVISOR = 10  # A load is nearly the least if it is within the mean lo
 _WINDOW_REQUESTS = 256  # How many of the latest requests decide whether a key is common.
 _MIN_USES_FOR_COMMON = 8
 _REMEMBERED_KEYS = 50_000
+
+
+def with_replicas_to_avoid(key: str, replicas: Iterable[str]) -> str:
+    return _AVOID_MARK.join([key, *replicas])
 
 
 class AffinityKeyChooser:
@@ -96,6 +101,9 @@ class ReplicaRanker:
 
     def rank(self, key: str, loads: Mapping[str, int]) -> list[str]:
         """The replicas in the order to try them. `loads` has the number of requests that each one holds."""
+        key, *avoided = key.split(_AVOID_MARK)
+        if avoided:
+            loads = {replica: load for replica, load in loads.items() if replica not in avoided} or loads
         if not key:
             return sorted(loads, key=lambda replica: (loads[replica], random.random()))
         unmarked_key = _unmarked(key)
@@ -123,4 +131,4 @@ def _max_load(key: str, loads: Mapping[str, int]) -> float:
 
 
 def _unmarked(key: str) -> str:
-    return key.lstrip(NEW_PREFIX_MARK + NEXT_TURN_MARK)
+    return key.partition(_AVOID_MARK)[0].lstrip(NEW_PREFIX_MARK + NEXT_TURN_MARK)

@@ -10,10 +10,11 @@ from ray.exceptions import RayActorError, RayTaskError, TaskCancelledError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from nemoserve.errors import NemoserveError, RefusedError, ReplicaLostError
+from nemoserve.errors import NemoserveError, RefusedError, ReplicaLostError, TurnedAwayError
 from nemoserve.protocol.calls import Call, Frame
 from nemoserve_ray import ray_internals
 from nemoserve_ray.ingress.responses import ApiError, model_unavailable_error
+from nemoserve_ray.ingress.routing.affinity import with_replicas_to_avoid
 from nemoserve_ray.model.deployment_info import CONVERTER, REPLICA
 
 _PROCESS_LOST = (RayActorError, TaskCancelledError, grpc.RpcError)
@@ -41,8 +42,8 @@ class ModelLink:
     async def call_replica(self, call: Call) -> AsyncGenerator[Frame, None]:
         """Send a call to one replica, and give its answer. Raises `ReplicaLostError` if another might finish it."""
         handle = self._replica_handle
-        if call.affinity:
-            handle = handle.options(multiplexed_model_id=call.affinity)
+        if key := with_replicas_to_avoid(call.affinity, call.avoid):
+            handle = handle.options(multiplexed_model_id=key)
         response = ray_internals.call_with_own_request_id(handle, call)
         finished = False
         try:
@@ -104,6 +105,8 @@ def _translate_remote_error(error: Exception) -> Exception:
     cause = getattr(error, "cause", error)
     if isinstance(cause, RefusedError):
         return ApiError(cause.status, cause.code, cause.message)
+    if isinstance(cause, TurnedAwayError):
+        return TurnedAwayError(cause.replica, had_begun=cause.had_begun)
     if isinstance(cause, ReplicaLostError):
         return ReplicaLostError(str(cause))
     if isinstance(cause, NemoserveError):

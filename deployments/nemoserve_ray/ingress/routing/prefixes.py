@@ -32,6 +32,15 @@ def prefixes_of(body: JsonObject) -> Prefixes:
     return Prefixes()
 
 
+def opening_of(body: JsonObject) -> str | None:
+    """A digest that is the same for every turn of a conversation. None if the request is not a chat."""
+    messages = body.get("messages")
+    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+        return None
+    first_turn = _index_of_first_turn(messages)
+    return short_digest([message.get("content") for message in messages[first_turn : first_turn + 1]])
+
+
 def short_digest(value: object) -> str:
     """A hash of bytes or of a JSON value that, unlike `hash`, is the same in every process."""
     data = value if isinstance(value, bytes) else orjson.dumps(value)

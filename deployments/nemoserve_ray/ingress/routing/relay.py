@@ -6,21 +6,31 @@ import time
 from array import array
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
 
 from starlette.types import Message, Send
 
 from nemoserve.engine.requests.asgi_call import CREATED
-from nemoserve.errors import ReplicaLostError
+from nemoserve.errors import ReplicaLostError, TurnedAwayError
 from nemoserve.json_types import JsonObject
 from nemoserve.protocol.calls import Call, Frame, ResponseHead, Resumption
-from nemoserve_ray.ingress.models.served_model import ServedModel
-from nemoserve_ray.ingress.responses import ApiError
+from nemoserve_ray.ingress.models.names import Addressee
+from nemoserve_ray.ingress.responses import VERSION_HEADER, ApiError
 from nemoserve_ray.ingress.routing.prefixes import Prefixes, prefixes_of
 
 _CLIENT_LEFT = 499  # The status that the metrics give such a request, as nginx does.
 _MAX_REFUSAL_BYTES_SHOWN = 500
+_MOST_EVICTIONS = 3
+_ASK_AGAIN_AFTER_S = 0.25
 
 logger = logging.getLogger("ray.serve")
+
+
+@dataclass
+class SharedVersion:
+    """Holds the calls that make up one client's request to one version of the model: that of the first to answer."""
+
+    version: str | None = None
 
 
 class Relay:
@@ -30,26 +40,38 @@ class Relay:
     stream has gone out, another replica is given the tokens so far and continues from there ("resumed").
     """
 
-    def __init__(self, model: ServedModel, call: Call, body: JsonObject, route: str | None = None) -> None:
+    def __init__(
+        self,
+        addressee: Addressee,
+        call: Call,
+        body: JsonObject,
+        route: str | None = None,
+        shared_version: SharedVersion | None = None,
+    ) -> None:
         """`body` is the call's body, parsed. `route` is what the metrics call the request, if not by its path."""
-        self._model = model
+        self._addressee = addressee
+        self._model = addressee.model
         self._call = call
         self._route = route or call.path
+        self._shared_version = shared_version
         # With one replica there is nothing to choose, and hashing the prompt would be wasted.
-        self._prefixes = prefixes_of(body) if model.state.running > 1 else Prefixes()
+        self._prefixes = prefixes_of(body) if self._model.state.running > 1 else Prefixes()
+        self._evictions = 0
+        self._turned_away_by: set[str] = set()
+        self._version_wanted_since: float | None = None
         self._arrived_at = time.monotonic()
         self._final_status = _CLIENT_LEFT  # Unless the answer ends, or an error comes first.
         self._sent_head: ResponseHead | None = None  # Set once the client has had part of the answer.
         self._sent_token_ids = array("i")
         self._created_field = b""  # The stream's `"created":N`, which a replica that takes over must repeat.
 
-    async def respond(self, adapter_name: str | None, send: Send) -> None:
+    async def respond(self, send: Send) -> None:
         """Send the answer as an HTTP response.
 
         Raises `ApiError` if nothing has been sent yet. After that, an error is the stream's last event.
         """
         try:
-            async with aclosing(self.frames(adapter_name)) as frames:
+            async with aclosing(self.frames()) as frames:
                 async for frame in frames:
                     if frame.head:
                         await send(_response_start(frame.head, frame))
@@ -59,20 +81,24 @@ class Relay:
                 raise
             await send({"type": "http.response.body", "body": error.event()})
 
-    async def frames(self, adapter_name: str | None) -> AsyncGenerator[Frame, None]:
+    async def frames(self) -> AsyncGenerator[Frame, None]:
         """The frames of one answer, however many replicas it takes."""
-        model = self._model
+        model, adapter_name = self._model, self._addressee.adapter
         with self._counted_in_metrics(), model.queue.admit(for_base=adapter_name is None):
             async with model.queue.using_adapter(adapter_name) as adapter:
                 adapter_version = adapter.version if adapter else None
                 key = model.key_chooser.key_for(adapter_version, self._prefixes, model.state.running)
-                call = self._call._replace(adapter=adapter, affinity=key)
+                call = self._call._replace(adapter=adapter, affinity=key, avoid=model.versions.replicas_to_avoid())
                 retries = 0
                 # One attempt is not a generator of its own, since every frame would pay for the extra layer.
                 while True:
                     try:
                         async with aclosing(model.call_replica(call)) as frames:
                             frame = await self._first_frame(frames)
+                            if self._is_of_another_version(frame):
+                                assert self._shared_version is not None
+                                call = call._replace(version=self._shared_version.version, avoid=())
+                                continue
                             while frame is not None:
                                 yield self._record_frame(frame)
                                 if frame.last:
@@ -82,6 +108,8 @@ class Relay:
                     except ReplicaLostError as error:
                         call = self._call_for_next_replica(call, error, retries)
                         retries += 1
+                    except TurnedAwayError as refusal:
+                        call = await self._call_after_being_turned_away(call, refusal)
 
     @contextmanager
     def _counted_in_metrics(self) -> Iterator[None]:
@@ -92,6 +120,8 @@ class Relay:
             raise
         finally:
             self._model.metrics.count_request(self._route, self._final_status)
+            if self._addressee.alias and self._addressee.side:
+                self._model.metrics.count_alias_request(self._addressee.alias, self._addressee.side, self._final_status)
 
     async def _first_frame(self, frames: AsyncGenerator[Frame, None]) -> Frame | None:
         try:
@@ -114,10 +144,48 @@ class Relay:
             model.retried += 1
             model.metrics.count_moved_request("retried")
             return call
-        model.resumed += 1
-        model.metrics.count_moved_request("resumed")
+        return self._call_that_resumes(call, head)
+
+    def _call_that_resumes(self, call: Call, head: ResponseHead) -> Call:
+        self._model.resumed += 1
+        self._model.metrics.count_moved_request("resumed")
         resumption = Resumption(list(self._sent_token_ids), head.engine_identity, self._created_field)
-        return call._replace(resumption=resumption)
+        return call._replace(resumption=resumption, version=head.version, avoid=())
+
+    def _is_of_another_version(self, frame: Frame | None) -> bool:
+        shared = self._shared_version
+        if shared is None or frame is None or frame.head is None:
+            return False
+        shared.version = shared.version or frame.head.version
+        return frame.head.version != shared.version
+
+    async def _call_after_being_turned_away(self, call: Call, refusal: TurnedAwayError) -> Call:
+        """A replica is swapping its weights, or has other ones than the call needs. That uses up no retry."""
+        if refusal.had_begun:
+            self._evictions += 1
+            head = self._sent_head
+            if self._evictions > _MOST_EVICTIONS or (head and head.not_resumable):
+                raise _outlasted_swap_error()
+            call = self._call_that_resumes(call, head) if head else call
+        if call.version is None:
+            self._model.versions.note_swapping(refusal.replica)
+            self._turned_away_by.add(refusal.replica)
+            return call._replace(avoid=tuple(self._turned_away_by))
+        if refusal.replica not in call.avoid:
+            return call._replace(avoid=(*call.avoid, refusal.replica))
+        await self._ask_for_version(call.version)  # No replica has it.
+        return call._replace(avoid=())
+
+    async def _ask_for_version(self, version: str) -> None:
+        """Have a replica go back to the version that this request began on, and wait a moment for that."""
+        if self._evictions:  # It would only hold up the swap again.
+            raise _outlasted_swap_error()
+        self._version_wanted_since = self._version_wanted_since or time.monotonic()
+        is_overdue = time.monotonic() - self._version_wanted_since > self._model.request_limits.max_wait_s
+        if is_overdue or not await self._model.versions.ask_for(version):
+            message = f"The request began on the version {version}, and every replica has other weights. Send it again."
+            raise ApiError(503, "replica_lost", message, retry_after_s=1)
+        await asyncio.sleep(_ASK_AGAIN_AFTER_S)
 
     def _record_frame(self, frame: Frame) -> Frame:
         """Note what a frame gives the client, and return it as the client is to get it."""
@@ -152,6 +220,8 @@ class Relay:
 
 def _response_start(head: ResponseHead, first_frame: Frame) -> Message:
     headers = [(b"content-type", head.content_type), *head.more_headers]
+    if head.version:
+        headers.append((VERSION_HEADER.encode(), head.version.encode()))
     if first_frame.last:
         headers.append((b"content-length", b"%d" % len(first_frame.body)))
     return {"type": "http.response.start", "status": head.status, "headers": headers}
@@ -160,3 +230,11 @@ def _response_start(head: ResponseHead, first_frame: Frame) -> Message:
 def _replica_lost_error(error: ReplicaLostError, why_not_moved: str) -> ApiError:
     message = f"The replica was lost ({error}), and the request {why_not_moved}. Send it again."
     return ApiError(503, "replica_lost", message, retry_after_s=1)
+
+
+def _outlasted_swap_error() -> ApiError:
+    message = (
+        "The model's weights were swapped, and this request ran for longer than `follow.swap_timeout_s` allows. "
+        "Send it again."
+    )
+    return ApiError(503, "version_replaced", message, retry_after_s=1)

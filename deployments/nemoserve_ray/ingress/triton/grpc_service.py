@@ -4,7 +4,7 @@ Serve passes the call's context only to a parameter that is named `grpc_context`
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 
 import grpc
@@ -14,11 +14,11 @@ from tritonclient.grpc import service_pb2
 
 from nemoserve.config import Limits
 from nemoserve.protocol.triton import grpc_codec, schema
-from nemoserve.protocol.triton.tensors import InferRequest
+from nemoserve.protocol.triton.tensors import InferRequest, TritonTensor
 from nemoserve_ray.ingress.access import Access
 from nemoserve_ray.ingress.bodies import decode_without_blocking
 from nemoserve_ray.ingress.limits import require_size
-from nemoserve_ray.ingress.models.served_model import ServedModel
+from nemoserve_ray.ingress.models.names import ModelNames
 from nemoserve_ray.ingress.responses import ApiError
 from nemoserve_ray.ingress.triton.errors import REQUEST_ERRORS, http_status_of
 from nemoserve_ray.ingress.triton.model import TritonModel
@@ -67,7 +67,7 @@ def _unary_rpc(handler: UnaryMethod, name: str | None = None) -> UnaryMethod:
 class TritonService:
     """The gRPC methods of the `Ingress`, which inherits them and sets these three attributes."""
 
-    models: Mapping[str, ServedModel]
+    names: ModelNames
     access: Access
     limits: Limits
 
@@ -106,7 +106,8 @@ class TritonService:
     async def ModelInfer(self, request: Message, context: RayServegRPCContext) -> Message:
         model = self._triton_model(request.model_name, request.model_version, context)
         tensors = await model.infer_whole(await _read_infer_request(request))
-        return grpc_codec.infer_reply(request.id, model.name, model.settings.version, tensors)
+        context.set_trailing_metadata(list(model.version_header.items()))
+        return _infer_reply(request, model, tensors)
 
     async def ModelStreamInfer(
         self, requests: AsyncIterator[Message], grpc_context: RayServegRPCContext
@@ -152,10 +153,10 @@ class TritonService:
             wants_empty_last_reply = bool(infer_request.parameters.get("triton_enable_empty_final_response"))
             async with aclosing(model.infer(infer_request, streamed=model.settings.decoupled)) as outputs:
                 async for tensors, is_last in outputs:
-                    reply = grpc_codec.infer_reply(request.id, model.name, model.settings.version, tensors)
+                    reply = _infer_reply(request, model, tensors)
                     await replies.put(grpc_codec.stream_reply(reply, final=is_last and not wants_empty_last_reply))
             if wants_empty_last_reply:
-                reply = grpc_codec.infer_reply(request.id, model.name, model.settings.version, [])
+                reply = _infer_reply(request, model, [])
                 await replies.put(grpc_codec.stream_reply(reply, final=True))
         except REQUEST_ERRORS as error:
             reply = grpc_codec.infer_reply(request.id, request.model_name, request.model_version, [])
@@ -167,7 +168,15 @@ class TritonService:
         require_size(request.ByteSize(), self.limits)
 
     def _triton_model(self, name: str, version: str, context: RayServegRPCContext) -> TritonModel:
-        return TritonModel(self.models, name, version, self.limits, context.request_id())
+        return TritonModel(self.names, name, version, self.limits, context.request_id())
+
+
+def _infer_reply(request: Message, model: TritonModel, tensors: list[TritonTensor]) -> Message:
+    """The version of the weights is a parameter, since the replies of one stream may come from several."""
+    reply = grpc_codec.infer_reply(request.id, model.name, model.settings.version, tensors)
+    for name, value in model.version_header.items():
+        reply.parameters[name].string_param = value
+    return reply
 
 
 async def _read_infer_request(request: Message) -> InferRequest:

@@ -1,6 +1,6 @@
 """Triton's HTTP routes, under `/v2`."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 
 from starlette.requests import Request
@@ -11,7 +11,7 @@ from nemoserve.protocol.triton import http_codec, schema
 from nemoserve.protocol.triton.tensors import InferRequest
 from nemoserve_ray.ingress.bodies import decode_without_blocking, parse_json
 from nemoserve_ray.ingress.limits import read_body
-from nemoserve_ray.ingress.models.served_model import ServedModel
+from nemoserve_ray.ingress.models.names import ModelNames
 from nemoserve_ray.ingress.openapi import DescribedRoute, RequestBody
 from nemoserve_ray.ingress.responses import MAX_NAME_SHOWN, ApiError, request_id_of
 from nemoserve_ray.ingress.triton.errors import REQUEST_ERRORS, triton_error_body
@@ -20,10 +20,11 @@ from nemoserve_ray.ingress.triton.schemas import GENERATE_BODY, INFER_BODY
 
 ModelHandler = Callable[[Request, TritonModel], Awaitable[Response]]
 
-_MODEL_PATHS = ("/v2/models/{model}", "/v2/models/{model}/versions/{version}")
+# An alias may have slashes, which Triton's clients do not encode. So the longer paths are tried first.
+_MODEL_PATHS = ("/v2/models/{model:path}/versions/{version}", "/v2/models/{model:path}")
 
 
-def triton_routes(models: Mapping[str, ServedModel], limits: Limits) -> list[DescribedRoute]:
+def triton_routes(names: ModelNames, limits: Limits) -> list[DescribedRoute]:
     def model_routes(
         method: str, suffix: str, handler: ModelHandler, summary: str, body: RequestBody | None = None
     ) -> list[DescribedRoute]:
@@ -32,7 +33,7 @@ def triton_routes(models: Mapping[str, ServedModel], limits: Limits) -> list[Des
         async def endpoint(request: Request) -> Response:
             name = request.path_params["model"]
             version = request.path_params.get("version", "")
-            return await handler(request, TritonModel(models, name, version, limits, request_id_of(request)))
+            return await handler(request, TritonModel(names, name, version, limits, request_id_of(request)))
 
         return [DescribedRoute(method, path + suffix, endpoint, summary, body) for path in _MODEL_PATHS]
 
@@ -40,12 +41,12 @@ def triton_routes(models: Mapping[str, ServedModel], limits: Limits) -> list[Des
         DescribedRoute("GET", "/v2", _server_metadata, "Triton's server metadata"),
         DescribedRoute("GET", "/v2/health/live", _server_health, "Whether the ingress is up"),
         DescribedRoute("GET", "/v2/health/ready", _server_health, "Whether the ingress is up"),
-        *model_routes("GET", "", _model_metadata, "A model's inputs and outputs"),
         *model_routes("GET", "/ready", _model_ready, "Whether a model can answer"),
         *model_routes("GET", "/config", _model_config, "A model's config, as Triton writes it"),
         *model_routes("POST", "/infer", _infer, "Complete prompts that are given as tensors", INFER_BODY),
         *model_routes("POST", "/generate", _generate, "Complete prompts", GENERATE_BODY),
         *model_routes("POST", "/generate_stream", _generate_stream, "Stream completions", GENERATE_BODY),
+        *model_routes("GET", "", _model_metadata, "A model's inputs and outputs"),
     ]
 
 
@@ -77,8 +78,8 @@ async def _infer(request: Request, model: TritonModel) -> Response:
     tensors = await model.infer_whole(infer_request)
     body, json_length = http_codec.infer_reply(infer_request, model.name, model.settings.version, tensors)
     if json_length is None:  # No binary tensors follow the JSON.
-        return Response(body, media_type="application/json")
-    headers = {http_codec.JSON_LENGTH_HEADER: str(json_length)}
+        return Response(body, headers=model.version_header, media_type="application/json")
+    headers = {http_codec.JSON_LENGTH_HEADER: str(json_length)} | model.version_header
     return Response(body, headers=headers, media_type="application/octet-stream")
 
 
@@ -86,14 +87,14 @@ async def _generate(request: Request, model: TritonModel) -> Response:
     infer_request = await _read_generate_request(request, model.limits)
     tensors = await model.infer_whole(infer_request)
     body = http_codec.generate_reply(infer_request, model.name, model.settings.version, tensors)
-    return Response(body, media_type="application/json")
+    return Response(body, headers=model.version_header, media_type="application/json")
 
 
 async def _generate_stream(request: Request, model: TritonModel) -> Response:
     infer_request = await _read_generate_request(request, model.limits)
     events = _generate_events(infer_request, model)
     await anext(events)  # What fails before the first reply is raised here, and so gets an error status.
-    return StreamingResponse(events, media_type="text/event-stream; charset=utf-8")
+    return StreamingResponse(events, headers=model.version_header, media_type="text/event-stream; charset=utf-8")
 
 
 async def _generate_events(infer_request: InferRequest, model: TritonModel) -> AsyncIterator[bytes]:

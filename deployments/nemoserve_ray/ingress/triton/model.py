@@ -1,7 +1,7 @@
 """A model as Triton's clients see it, over HTTP and gRPC alike."""
 
 import uuid
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 import orjson
@@ -16,9 +16,9 @@ from nemoserve.protocol.triton.replies import output_tensors
 from nemoserve.protocol.triton.rows import read_rows
 from nemoserve.protocol.triton.tensors import InferRequest, TritonTensor
 from nemoserve_ray.ingress.limits import require_few_prompts
-from nemoserve_ray.ingress.models.served_model import ServedModel, find_model
-from nemoserve_ray.ingress.responses import ApiError
-from nemoserve_ray.ingress.routing.relay import Relay
+from nemoserve_ray.ingress.models.names import ModelNames
+from nemoserve_ray.ingress.responses import VERSION_HEADER, ApiError
+from nemoserve_ray.ingress.routing.relay import Relay, SharedVersion
 
 
 class TritonModel:
@@ -27,18 +27,24 @@ class TritonModel:
     Each row of the request's tensors becomes one OpenAI completion, with the same queue, routing and retries.
     """
 
-    def __init__(
-        self, models: Mapping[str, ServedModel], name: str, version: str, limits: Limits, request_id: str | None
-    ) -> None:
-        self.name = name
+    def __init__(self, names: ModelNames, name: str, version: str, limits: Limits, request_id: str | None) -> None:
         self.limits = limits
         self._request_id = request_id or uuid.uuid4().hex
-        self._model, self._adapter_name = find_model(models, name)
+        self._addressee = names.find(name)
+        self._model, self._adapter_name = self._addressee.model, self._addressee.adapter
+        self.name = self._addressee.name  # For an alias, the model that answers.
+        self._shared_version = SharedVersion()
         info = self._model.info
         self.settings = TritonSettings(**info.triton) if info else TritonSettings()
         if version and version != str(self.settings.version):
             message = f"The model {self._model.name!r} has only the version {self.settings.version}."
             raise ApiError(404, "model_not_found", message)
+
+    @property
+    def version_header(self) -> dict[str, str]:
+        """It is empty until a row has answered."""
+        version = self._shared_version.version
+        return {VERSION_HEADER: version} if version else {}
 
     @property
     def ready(self) -> bool:
@@ -80,4 +86,5 @@ class TritonModel:
 
     def _relay_row(self, path: str, body: JsonObject, adapter_name: str | None) -> AsyncGenerator[Frame, None]:
         call = Call(path, orjson.dumps(body | {"model": self._model.name}), self._request_id)
-        return Relay(self._model, call, body, route="triton").frames(adapter_name or self._adapter_name)
+        addressee = self._addressee._replace(adapter=adapter_name or self._adapter_name)
+        return Relay(addressee, call, body, "triton", self._shared_version).frames()
