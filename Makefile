@@ -78,7 +78,7 @@ $(NEMO_CLIENTS)/installed: | install
 bench: test-model
 	scripts/isolated $(BIN)/python -m benchmarks.serving $(ARGS)
 
-bench-adapters bench-batch bench-cold-start bench-ingress bench-model-class bench-routing bench-soak: test-model retrieval-models
+bench-adapters bench-batch bench-cold-start bench-following bench-ingress bench-model-class bench-routing bench-soak: test-model retrieval-models
 	scripts/isolated $(BIN)/python -m benchmarks.$(subst -,_,$(@:bench-%=%)) $(ARGS)
 
 bench-buckets: install $(TOOLS)/bin/s5cmd

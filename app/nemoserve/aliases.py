@@ -18,7 +18,7 @@ def read_aliases(written: Mapping[object, object]) -> dict[str, dict[str, float]
     """Give each alias of a config a mapping of targets. Raises ValueError, as pydantic wants."""
     aliases = {}
     for alias, targets in written.items():
-        weights = targets if isinstance(targets, dict) else {targets: 1}
+        weights = targets if isinstance(targets, dict) else {_name(targets): 1}
         if not all(type(weight) in (int, float) and 0 <= weight < math.inf for weight in weights.values()):
             raise ValueError(f"the weights of {alias!r} must be numbers, from 0 up")
         if not any(weights.values()):

@@ -4,9 +4,11 @@ Each metric is made once in a process, when it is first needed, and all models s
 Counters start at zero, since a series that first appears at 1 would hide its first event from Prometheus's `rate`.
 """
 
+import string
 from functools import cache
 from itertools import product
 from typing import Literal
+from urllib.parse import quote
 
 from ray.util.metrics import Counter, Gauge, Histogram
 
@@ -14,6 +16,11 @@ from nemoserve.conversion.version_records import Version
 from nemoserve_ray import ray_internals
 
 _FIRST_TOKEN_BOUNDS_S = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
+
+
+def _label(name: str) -> str:
+    """Ray raises for a label that is not ASCII, so other characters are percent-encoded."""
+    return quote(name, safe=string.punctuation + " ")
 
 
 @cache
@@ -36,7 +43,7 @@ class RequestMetrics:
     """What one ingress replica reports about one model's requests."""
 
     def __init__(self, model: str) -> None:
-        self._tags = {"model": model}
+        self._tags = {"model": _label(model)}
         self._requests = _counter("requests", "Requests by how they ended. 499: the client left.", "route", "status")
         self._version: str | None = None
         self._shed = _counter("shed_requests", "Requests refused because the queue was full.")
@@ -54,7 +61,7 @@ class RequestMetrics:
 
     def count_alias_request(self, alias: str, side: str, status: int) -> None:
         counter = _counter("alias_requests", "Requests that named an alias.", "alias", "side", "status")
-        counter.inc(tags=self._tags | {"alias": alias, "side": side, "status": str(status)})
+        counter.inc(tags=self._tags | {"alias": _label(alias), "side": _label(side), "status": str(status)})
 
     def set_version(self, version: Version) -> None:
         gauge = _gauge("model_version", "1 for the version that is served.", "version")
@@ -91,10 +98,10 @@ class ConversionMetrics:
     """What a model's Converter reports about the conversions of the model and of its adapters."""
 
     def __init__(self, model: str) -> None:
-        self._model = model
+        self._model = _label(model)
         self._counter = _counter("conversions", "Conversions of the model and its adapters.", "kind", "outcome")
         for kind, outcome in product(("model", "adapter"), ("converted", "refused")):
-            ray_internals.start_at_zero(self._counter, {"model": model, "kind": kind, "outcome": outcome})
+            ray_internals.start_at_zero(self._counter, {"model": self._model, "kind": kind, "outcome": outcome})
 
     def count(self, kind: str, outcome: str) -> None:
         """`kind` is "model" or "adapter", and `outcome` is "converted" or "refused"."""
