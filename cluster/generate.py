@@ -121,6 +121,7 @@ PANELS = {
         "reqps", "{{model}} {{kind}}", [rate("nemoserve_resumptions_total", "model, kind")]
     ),
     "Adapter hits": Panel("reqps", "{{model}} {{result}}", [rate("nemoserve_adapter_requests_total", "model, result")]),
+    "Versions": Panel("bool", "{{model}} {{version}}", ["max by (model, version) (ray_nemoserve_model_version) > 0"]),
     "Conversions": Panel(
         "ops",
         "{{model}} {{kind}} {{outcome}}",
