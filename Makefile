@@ -6,6 +6,7 @@ EXTRA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRA)
 NEMO_CLIENTS := .venv/nemo-clients
+OTHER_CLIENTS := .venv/other-clients
 TOOLS := .venv/tools
 FETCH := $(BIN)/python -c 'import sys, nemoserve.checkpoint.source as l; l.locate(sys.argv[1], accept_hugging_face=True)'
 # Ray and vLLM would listen on the machine's outer address, which only a cluster of several machines needs.
@@ -15,7 +16,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/$(TOOLS)/bin
 export RAY_USAGE_STATS_ENABLED := 0
 export VLLM_NO_USAGE_STATS := 1
 
-.PHONY: install run lint test test-all test-model retrieval-models tools bench bench-buckets bench-convert constraints
+.PHONY: install run lint test test-on-ray test-without-ray test-all test-model retrieval-models tools bench bench-buckets bench-convert constraints
 
 install: $(INSTALLED)
 
@@ -40,10 +41,21 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The tests that start Ray mostly wait, so the others run beside them. With ARGS there is one run.
 test: test-model retrieval-models
+ifdef ARGS
 	scripts/isolated $(BIN)/pytest -m 'not slow' $(ARGS)
+else
+	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory test-on-ray test-without-ray
+endif
 
-test-all: test-model retrieval-models $(NEMO_CLIENTS)/installed $(TOOLS)/bin/azurite-blob
+test-on-ray:
+	scripts/isolated $(BIN)/pytest -m 'not slow' tests/end_to_end
+
+test-without-ray:
+	scripts/isolated nice $(BIN)/pytest -m 'not slow' --ignore tests/end_to_end
+
+test-all: test-model retrieval-models $(NEMO_CLIENTS)/installed $(OTHER_CLIENTS)/installed $(TOOLS)/bin/azurite-blob
 	scripts/isolated $(BIN)/pytest $(ARGS)
 
 # The tests have no network, so the Hub models that they serve are fetched first.
@@ -75,10 +87,15 @@ $(NEMO_CLIENTS)/installed: | install
 	$(BIN)/python -m uv pip install --quiet --python $(@D)/bin/python --no-deps nemo-toolkit==2.4.0 nemo-export-deploy==0.4.0
 	touch $@
 
+$(OTHER_CLIENTS)/installed: | install
+	$(BIN)/python -m uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/python -m uv pip install --quiet --python $(@D)/bin/python litellm langchain-openai 'lm-eval[api]' transformers
+	touch $@
+
 bench: test-model
 	scripts/isolated $(BIN)/python -m benchmarks.serving $(ARGS)
 
-bench-adapters bench-batch bench-cold-start bench-following bench-ingress bench-model-class bench-routing bench-soak: test-model retrieval-models
+bench-adapters bench-batch bench-cold-start bench-fairness bench-following bench-ingress bench-model-class bench-routing bench-soak: test-model retrieval-models
 	scripts/isolated $(BIN)/python -m benchmarks.$(subst -,_,$(@:bench-%=%)) $(ARGS)
 
 bench-buckets: install $(TOOLS)/bin/s5cmd

@@ -25,8 +25,9 @@ controller_options:
       RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"
       # This drops request headers that are not UTF-8, to which Ray Serve would answer with a 500.
       RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: nemoserve_ray.ingress.headers.middleware
-      # This lets Ctrl-C stop the service at once. Remove it behind a load balancer, which needs time to stop sending.
-      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "0"
+      # An ingress that stops takes requests for this long, until HAProxy sends no more. Ctrl-C takes as long, and the
+      # default is 30. Remove it behind a load balancer, which needs more time.
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "3"
 
 applications:
   # The ingress: it receives every request, and passes it to the right model. It finds the models below by itself.

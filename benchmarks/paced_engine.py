@@ -8,7 +8,7 @@ import orjson
 from starlette.types import Receive, Scope, Send
 
 from nemoserve.engine.options import EngineSpec
-from nemoserve.engine.requests.asgi_call import current_generation
+from nemoserve.engine.requests.generation import current_generation
 from nemoserve.json_types import JsonObject
 from tests.support.fake_engine import FakeEngine
 
@@ -56,7 +56,7 @@ class PacedEngine(FakeEngine):
             due = min(max_tokens, 1 + int((time.monotonic() - start) * TOKENS_A_SECOND))
             if due > sent:
                 event = _EVENT % (token_text * (due - sent))
-                generation.token_ids += range(sent, due)
+                generation.record_streamed(range(sent, due))
                 generation.has_text = True
                 generation.finished = due == max_tokens
                 sent = due

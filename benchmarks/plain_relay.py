@@ -12,7 +12,7 @@ from starlette.types import Message
 
 from benchmarks.bare_vllm import spec_like_ours
 from nemoserve.engine.options import EngineSpec
-from nemoserve.engine.requests.asgi_call import Generation, current_generation
+from nemoserve.engine.requests.generation import Generation, current_generation
 from nemoserve.engine.startup import start_vllm
 from nemoserve.json_types import JsonObject
 

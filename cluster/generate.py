@@ -121,6 +121,10 @@ PANELS = {
         "reqps", "{{model}} {{kind}}", [rate("nemoserve_resumptions_total", "model, kind")]
     ),
     "Adapter hits": Panel("reqps", "{{model}} {{result}}", [rate("nemoserve_adapter_requests_total", "model, result")]),
+    "Tokens a second, by key": Panel(
+        "short", "{{key}} {{model}} {{kind}}", [rate("nemoserve_tokens_total", "key, model, kind")]
+    ),
+    "Requests, by key": Panel("reqps", "{{key}} {{status}}", [rate("nemoserve_key_requests_total", "key, status")]),
     "Versions": Panel("bool", "{{model}} {{version}}", ["max by (model, version) (ray_nemoserve_model_version) > 0"]),
     "Conversions": Panel(
         "ops",

@@ -9,7 +9,16 @@ import reprlib
 from pathlib import Path
 from typing import Annotated, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from nemoserve.aliases import read_aliases
@@ -29,6 +38,13 @@ def _refuse_boolean(value: object) -> object:
     return value
 
 
+def _require_origin(value: str) -> str:
+    origin = value.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
+        raise ValueError("it must be `*`, or a scheme and a host with no path, such as https://app.example.com")
+    return origin
+
+
 _IGNORE_CASE = BeforeValidator(_lowercase)
 _NO_BOOLEAN = BeforeValidator(_refuse_boolean)
 
@@ -39,10 +55,12 @@ PositiveCount = Annotated[int, _NO_BOOLEAN, Field(ge=1)]
 Seconds = Annotated[float, _NO_BOOLEAN, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, _NO_BOOLEAN, Field(gt=0, allow_inf_nan=False)]
 Text = Annotated[str, Field(min_length=1)]
+Origin = Annotated[str, AfterValidator(_require_origin)]
 
 # The names of the environment variables that hold the keys.
 API_KEYS = "NEMOSERVE_API_KEYS"
 ADMIN_KEYS = "NEMOSERVE_ADMIN_KEYS"
+KEYS_FILE = "NEMOSERVE_KEYS_FILE"
 # The names of those that say where a node keeps its copies of what is in a bucket, and how much of it.
 NODE_CACHE_DIR = "NEMOSERVE_NODE_CACHE_DIR"
 NODE_CACHE_BYTES = "NEMOSERVE_NODE_CACHE_BYTES"
@@ -169,6 +187,7 @@ class ModelArgs(Section):
     max_model_len: PositiveCount | None = None
     quantization: Annotated[Literal["fp8"], _IGNORE_CASE] | None = None
     engine: JsonObject = {}  # Further options of `vllm serve`.
+    detect_parsers: bool = True  # For tool calls and reasoning.
     input_prefixes: InputPrefixes = InputPrefixes()
 
     # LoRA adapters, and Triton's clients, which call an adapter by its position in `lora_uids`.
@@ -293,6 +312,8 @@ class IngressArgs(Section):
     """
 
     aliases: dict[str, dict[str, float]] = {}  # Each has its targets, with their weights.
+    cors_origins: list[Origin] = []
+    share_prefix_cache: bool = False  # Among named keys.
     limits: Limits = Limits()
     allow_anonymous: bool = False
     anonymous_triton_models: list[Text] = []
@@ -314,7 +335,7 @@ class IngressArgs(Section):
 SchemaT = TypeVar("SchemaT", bound=BaseModel)
 
 
-def parse(schema: type[SchemaT], values: object, path: str = "args") -> SchemaT:
+def parse(schema: type[SchemaT], values: object, path: str = "args", *, shows_values: bool = True) -> SchemaT:
     """Validate `values`, which lie at `path` in the config.
 
     The ConfigError has a line for each mistake, with its key's path and the nearest right spelling.
@@ -325,11 +346,11 @@ def parse(schema: type[SchemaT], values: object, path: str = "args") -> SchemaT:
         problems = error.errors()
         # Unknown keys are reported alone, since a misspelt required key is one mistake and not two.
         unknown_keys = [problem for problem in problems if problem["type"] == "extra_forbidden"]
-        messages = [_problem_message(schema, problem, path) for problem in unknown_keys or problems]
+        messages = [_problem_message(schema, problem, path, shows_values) for problem in unknown_keys or problems]
         raise ConfigError("\n".join(messages)) from None
 
 
-def _problem_message(schema: type[BaseModel], problem: ErrorDetails, root_path: str) -> str:
+def _problem_message(schema: type[BaseModel], problem: ErrorDetails, root_path: str, shows_values: bool) -> str:
     """Word one of pydantic's errors for the user."""
     kind = problem["type"]
     location = problem["loc"]
@@ -341,7 +362,8 @@ def _problem_message(schema: type[BaseModel], problem: ErrorDetails, root_path: 
 
     cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must").rstrip(".")
     value = problem["input"]
-    if kind == "value_error" and isinstance(value, dict | list):  # The cause names the part that is wrong.
+    names_the_wrong_part = kind == "value_error" and isinstance(value, dict | list)
+    if names_the_wrong_part or not shows_values:
         return f"{path or 'config'}: {cause}."
     choices = []
     if kind == "literal_error":  # pydantic lists them as "'a', 'b' or 'c'".

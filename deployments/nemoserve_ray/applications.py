@@ -9,7 +9,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
-from nemoserve.config import Device, IngressArgs, ModelArgs, parse
+from nemoserve.config import KEYS_FILE, Device, IngressArgs, ModelArgs, parse
 from nemoserve.engine.devices import resolve_device
 from nemoserve.engine.interface import EngineStarter
 from nemoserve.engine.options import EngineSpec, engine_spec, sequences_at_once
@@ -19,7 +19,7 @@ from nemoserve.json_types import JsonObject
 from nemoserve.versions import require_pinned_versions
 from nemoserve_ray import ray_internals
 from nemoserve_ray.cluster_probe import live_nodes
-from nemoserve_ray.ingress.access import has_api_keys, is_loopback, missing_keys_error
+from nemoserve_ray.ingress.access import is_loopback, problem_at_start
 from nemoserve_ray.ingress.deployment import Ingress
 from nemoserve_ray.ingress.models.serve_status import host_of
 from nemoserve_ray.ingress.routing.router import AffinityRouter
@@ -71,14 +71,14 @@ def _runtime_env() -> JsonObject:
 def _require_keys_if_exposed(ingress: IngressArgs, placement: JsonObject) -> None:
     """The ingress checks this again as it starts. But if it fails only then, Serve holds the requests for it."""
     details = ray_internals.running_serve_details()
-    if details is None or ingress.allow_anonymous:
+    if details is None:
         return
     host = host_of(details)
-    if is_loopback(host):
+    if KEYS_FILE not in os.environ and (ingress.allow_anonymous or is_loopback(host)):
         return
     # The builder may run on another node than the ingress will, and that node's environment is the one that counts.
-    if not ray.get(ray.remote(has_api_keys).options(**placement).remote()):
-        raise missing_keys_error(host)
+    if problem := ray.get(ray.remote(problem_at_start).options(**placement).remote(ingress, host)):
+        raise problem
 
 
 def build_model(args: JsonObject) -> serve.Application:

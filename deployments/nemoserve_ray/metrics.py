@@ -18,7 +18,7 @@ from nemoserve_ray import ray_internals
 _FIRST_TOKEN_BOUNDS_S = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
 
 
-def _label(name: str) -> str:
+def label_of(name: str) -> str:
     """Ray raises for a label that is not ASCII, so other characters are percent-encoded."""
     return quote(name, safe=string.punctuation + " ")
 
@@ -43,7 +43,7 @@ class RequestMetrics:
     """What one ingress replica reports about one model's requests."""
 
     def __init__(self, model: str) -> None:
-        self._tags = {"model": _label(model)}
+        self._tags = {"model": label_of(model)}
         self._requests = _counter("requests", "Requests by how they ended. 499: the client left.", "route", "status")
         self._version: str | None = None
         self._shed = _counter("shed_requests", "Requests refused because the queue was full.")
@@ -61,7 +61,16 @@ class RequestMetrics:
 
     def count_alias_request(self, alias: str, side: str, status: int) -> None:
         counter = _counter("alias_requests", "Requests that named an alias.", "alias", "side", "status")
-        counter.inc(tags=self._tags | {"alias": _label(alias), "side": _label(side), "status": str(status)})
+        counter.inc(tags=self._tags | {"alias": label_of(alias), "side": label_of(side), "status": str(status)})
+
+    def count_usage(self, key: str, status: int, prompt_tokens: int, output_tokens: int) -> None:
+        tags = self._tags | {"key": key}
+        requests = _counter("key_requests", "Clients' requests by their key's name.", "key", "status")
+        tokens = _counter("tokens", "Tokens by the name of the key that they were for.", "key", "kind")
+        requests.inc(tags=tags | {"status": str(status)})
+        for kind, count in (("prompt", prompt_tokens), ("output", output_tokens)):
+            if count:
+                tokens.inc(count, tags | {"kind": kind})
 
     def set_version(self, version: Version) -> None:
         gauge = _gauge("model_version", "1 for the version that is served.", "version")
@@ -98,7 +107,7 @@ class ConversionMetrics:
     """What a model's Converter reports about the conversions of the model and of its adapters."""
 
     def __init__(self, model: str) -> None:
-        self._model = _label(model)
+        self._model = label_of(model)
         self._counter = _counter("conversions", "Conversions of the model and its adapters.", "kind", "outcome")
         for kind, outcome in product(("model", "adapter"), ("converted", "refused")):
             ray_internals.start_at_zero(self._counter, {"model": self._model, "kind": kind, "outcome": outcome})

@@ -191,6 +191,13 @@ def local_resources() -> dict[str, float]:
     return dict(ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1").to_resource_dict())
 
 
+def token_headers() -> dict[str, str]:
+    """What Ray's own HTTP endpoints want of a client, if the cluster has a token."""
+    from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
+
+    return dict(get_auth_headers_if_auth_enabled({}))
+
+
 def log_folder() -> Path:
     """This node's Ray logs, which log collectors already know."""
     return Path(ray._private.worker._global_node.get_logs_dir_path())

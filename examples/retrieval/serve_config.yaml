@@ -15,7 +15,7 @@ controller_options:  # The serve_config.yaml at the root of the repository expla
       RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S: "60"
       RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "1"
       RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: nemoserve_ray.ingress.headers.middleware
-      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "0"
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "3"
 
 applications:
   - name: nemoserve

@@ -40,10 +40,11 @@ def break_adapter():
 
 def break_resumption():
     """The next replica is told of all the tokens so far, but of a wrong one at the end."""
-    from nemoserve_ray.ingress.routing import relay
 
-    resumption = relay.Resumption
-    replace(relay, "Resumption", lambda token_ids, *rest: resumption([*token_ids[:-1], 3], *rest))
+    from nemoserve_ray.ingress.routing import sent_answer
+
+    resumption = sent_answer.Resumption
+    replace(sent_answer, "Resumption", lambda token_ids, *rest: resumption([*token_ids[:-1], 3], *rest))
 
 
 def break_abort():

@@ -287,12 +287,15 @@ def test_a_stream_resumes_exactly_from_any_token(service, path, fields, must_sho
     wake(service, fields["model"])
     frames, whole = frames_and_events(return_token_ids=True)  # vLLM itself says which tokens each event holds.
     assert must_show in text_of(whole)
-    sent = []
+    sent, sizes = [], []
+    ids = [json.dumps(whole[0]["id"]).encode(), b"7"]  # The second is the stream's `created`.
     for position, event in enumerate(whole[:-3], 1):
-        sent = sent + (event["choices"][0].get("token_ids") or [])
+        if token_ids := event["choices"][0].get("token_ids"):
+            sent, sizes = sent + token_ids, [*sizes, len(token_ids)]
         if not sent:
             continue
-        rest_frames, rest = frames_and_events(Resumption(sent, frames[0].head.engine_identity, b'"created":7'))
+        resumption = Resumption(sent, frames[0].head.engine_identity, sizes, position, ids)
+        rest_frames, rest = frames_and_events(resumption, return_token_ids=True)
         assert text_of(whole[:position]) + text_of(rest) == text_of(whole)
         assert sent + token_ids_of(rest_frames) == token_ids_of(frames)
         assert rest[-2]["usage"] == whole[-2]["usage"]

@@ -9,10 +9,8 @@ from nemoserve.engine.requests.bodies import why_not_resumable
     ("field", "value"),
     [
         ("seed", 0),
-        ("logprobs", 0),
         ("echo", True),
         ("presence_penalty", 0.1),
-        ("tools", [{}]),
         ("bad_words", ["x"]),
         ("next_years_option", 1),
     ],

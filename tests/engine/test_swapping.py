@@ -27,7 +27,7 @@ KINDS = (
 
 
 @asynccontextmanager
-async def started_on_other_weights(reference, tmp_path):
+async def started_on_other_weights(reference, tmp_path, as_on_a_gpu=False):
     """Yield a function that sends a request, and one that swaps to the reference's own weights."""
     right = convert(reference.path, tmp_path / "right", tokenizer=reference.tokenizer)
     wrong = scramble(right, tmp_path / "wrong")
@@ -35,6 +35,7 @@ async def started_on_other_weights(reference, tmp_path):
     args = ModelArgs(checkpoint=str(wrong), dtype=dtype, max_model_len=128)
     spec = engine_spec(args, "cpu", wrong, ModelShape.from_folder(wrong), stage_bundles=None)
     engine = await start_vllm_in_users_program(spec, "m", spec.environment)
+    engine.rebuilds_to_swap = not as_on_a_gpu
     handler = RequestHandler(engine, spec)
 
     async def post(path, **body):
@@ -51,11 +52,11 @@ async def started_on_other_weights(reference, tmp_path):
         await engine.close()
 
 
-@pytest.mark.parametrize("name", KINDS)
-async def test_a_swap_to_a_reference_gives_its_tokens(name, tmp_path):
+@pytest.mark.parametrize(("name", "as_on_a_gpu"), [*((name, False) for name in KINDS), ("nemo2-gpt-mix-tp2", True)])
+async def test_a_swap_to_a_reference_gives_its_tokens(name, as_on_a_gpu, tmp_path):
     prompt = Reference(name).expected["prompts"][0]
     body = {"prompt": prompt["input_ids"], "max_tokens": 16, "temperature": 0, "ignore_eos": True}
-    async with started_on_other_weights(Reference(name), tmp_path) as (post, swap):
+    async with started_on_other_weights(Reference(name), tmp_path, as_on_a_gpu) as (post, swap):
         before = await post("/v1/completions", **body, return_token_ids=True)
         await swap()
         after = await post("/v1/completions", **body, return_token_ids=True)
@@ -63,8 +64,9 @@ async def test_a_swap_to_a_reference_gives_its_tokens(name, tmp_path):
     assert after["choices"][0]["token_ids"] == prompt["greedy_ids"]
 
 
-async def test_a_swap_to_a_reward_model_gives_its_scores(tmp_path):
-    async with started_on_other_weights(STEERLM, tmp_path) as (post, swap):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+async def test_a_swap_to_a_reward_model_gives_its_scores(as_on_a_gpu, tmp_path):
+    async with started_on_other_weights(STEERLM, tmp_path, as_on_a_gpu) as (post, swap):
         await swap()
         answer = await post("/classify", input=STEERLM.expected["prompts"][0]["input_ids"])
     assert answer["data"][0]["probs"] == pytest.approx(recorded_scores(STEERLM)[0].tolist(), abs=1e-3)

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import httpx
 
-from nemoserve.config import Limits
+from nemoserve.config import IngressArgs, Limits
 from nemoserve.engine.options import EngineSpec
 from nemoserve.engine.requests.handler import RequestHandler
 from nemoserve.protocol.calls import Frame, ResponseHead
-from nemoserve_ray.ingress.access import Access
 from nemoserve_ray.ingress.http_app import http_app
 from nemoserve_ray.ingress.models.phases import DeploymentState, model_status
 from nemoserve_ray.ingress.models.served_model import ServedModel
@@ -33,7 +32,7 @@ RUNNING = DeploymentState(info=INFO, target=1, running=1)
 SCALED_TO_ZERO = DeploymentState(info=replace(INFO, min_replicas=0))
 
 SMALL_LIMITS = Limits(max_body_bytes=10_000, max_json_depth=5, max_prompts=6, max_n=3)
-PROBE_PATHS = {"/health", "/ready", "/v2/health/live", "/v2/health/ready"}
+PROBE_PATHS = {"/health", "/ready", "/ping", "/v2/health/live", "/v2/health/ready"}
 
 
 def counting_replica(weights="/weights"):
@@ -77,7 +76,7 @@ def client_of(model):
 def two_model_app(anonymous_triton_models=()):
     """An ingress with `SMALL_LIMITS` and the models `m` and `other`. It reads its keys from the environment."""
     models = {name: served_model(counting_replica()) for name in ("m", "other")}
-    return http_app(models, Access(anonymous_triton_models), SMALL_LIMITS)
+    return http_app(models, IngressArgs(anonymous_triton_models=anonymous_triton_models, limits=SMALL_LIMITS))
 
 
 def every_route(app):

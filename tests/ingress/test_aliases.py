@@ -8,7 +8,6 @@ import yaml
 
 from nemoserve.config import IngressArgs, parse
 from nemoserve.errors import ConfigError
-from nemoserve_ray.ingress.access import Access
 from nemoserve_ray.ingress.http_app import http_app
 from nemoserve_ray.ingress.models.names import ModelNames
 from nemoserve_ray.ingress.models.served_model import ServedModel
@@ -37,8 +36,7 @@ def names_with(aliases):
 
 
 def client_with(aliases, anonymous=()):
-    names = names_with(aliases)
-    return client_of_app(http_app(names.models, Access(anonymous, names.aliases), aliases=names.aliases))
+    return client_of_app(http_app(models(), IngressArgs(aliases=aliases, anonymous_triton_models=anonymous)))
 
 
 async def test_an_alias_works_on_every_kind_of_route_and_the_answer_names_the_model():

@@ -4,7 +4,6 @@ from urllib.parse import unquote
 
 import pytest
 
-from nemoserve_ray.ingress.access import Access
 from nemoserve_ray.ingress.http_app import http_app
 from tests.ingress.helpers import client_of, counting_replica, every_route, replica_that_answers, served_model
 
@@ -79,7 +78,7 @@ async def raw_status(app, method, path, headers=(), query=b""):
 
 @pytest.mark.parametrize("odd", [b"\xe9", b"\xff\xfe", b"[", b"\xc3\xa9", b"%00", b"%E9", b"\xb2"])
 async def test_odd_bytes_in_a_header_a_path_or_a_query_are_no_server_error(keys, odd):
-    app = http_app({"m": served_model(replica_that_answers())}, Access())
+    app = http_app({"m": served_model(replica_that_answers())})
     for method, route_path in every_route(app):
         for path in (route_path, route_path + "/", route_path + unquote(odd)):
             for header in HEADERS_THAT_ARE_READ:

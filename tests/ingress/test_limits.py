@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from nemoserve.config import Limits
+from nemoserve.config import IngressArgs, Limits
 from nemoserve_ray.ingress.http_app import http_app
 from tests.ingress.helpers import client_of_app, served_model, two_model_app
 
@@ -70,7 +70,7 @@ async def test_tritons_routes_have_the_same_limits(client, route, body, limit):
 @pytest.mark.parametrize("route", ["infer", "generate", "generate_stream"])
 @pytest.mark.parametrize("depth", [5, 300, 100_000])
 async def test_tritons_routes_have_the_depth_limit(route, depth):
-    client = client_of_app(http_app({"m": served_model()}, limits=Limits(max_json_depth=5)))
+    client = client_of_app(http_app({"m": served_model()}, IngressArgs(limits=Limits(max_json_depth=5))))
     refusal = await client.post(f"/v2/models/m/{route}", content=b'{"x": ' + b"[" * depth + b"]" * depth + b"}")
     assert refusal.status_code == 400
     assert "limits.max_json_depth" in refusal.json()["error"]

@@ -12,7 +12,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
-from nemoserve.engine.requests.asgi_call import current_generation
+from nemoserve.engine.requests.generation import current_generation
 
 
 class FakeEngine:
@@ -80,15 +80,17 @@ class FakeEngine:
     async def count(self, body):
         generation = current_generation.get()
         length = body.get("max_tokens") or 4
+        already_sent = len(generation.resumption.token_ids) if generation.resumption else 0
+        generation.prompt_tokens = len(body.get("prompt", ""))
         self.generating += 1
         try:
-            for token in range(len(generation.resume_from or ()), length):
+            for token in range(length):
                 if body.get("prompt") == "poison":
                     os._exit(1)
-                while token == length // 2 and "user" in body and not os.access(body["user"], os.F_OK):  # noqa: ASYNC110
+                while token == length // 2 >= already_sent and "user" in body and not os.access(body["user"], os.F_OK):  # noqa: ASYNC110
                     await asyncio.sleep(0.02)
-                generation.token_ids.append(token)
-                generation.has_text = True
+                generation.record_streamed([token])
+                generation.has_text = token >= already_sent
                 generation.finished = token == length - 1
                 yield f"{token} "
         finally:

@@ -15,6 +15,7 @@ from nemoserve.cli.main import main
 ROOT = Path(__file__).parents[2]
 CHECKPOINTS = ROOT / "tests" / "reference_checkpoints"
 NEMO_CLIENTS = ROOT / ".venv" / "nemo-clients"  # `make test-all` installs them.
+OTHER_CLIENTS = ROOT / ".venv" / "other-clients"  # These too.
 
 
 @dataclass(frozen=True)

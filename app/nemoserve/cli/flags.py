@@ -35,6 +35,7 @@ def build_parser() -> ArgumentParser:
     _add_deploy_triton_flags(add_command("deploy-triton", "serve one model, with deploy_vllm_triton.py's flags"))
     _add_selftest_flags(add_command("selftest", "prove that serving works on this hardware"))
     _add_status_flags(add_command("status", "show the models of a running service"))
+    add_command("key", "make an API key, and print its entry for the keys file").add_argument("name", metavar="NAME")
     _add_model_flags(add_command("versions", "list the versions of a model in a running service"))
     _add_model_flags(add_command("rollback", "serve a model's previous version, and pin it"))
     _add_pin_flags(add_command("pin", "hold a model on one version, or let it follow its run again"))

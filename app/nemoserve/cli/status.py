@@ -31,6 +31,7 @@ class _ServiceStatus(TypedDict):
     """The part of the answer to `/status` that this command reads."""
 
     models: dict[str, _ModelStatus]
+    keys_error: str | None
     stale: bool
     age_s: float
 
@@ -58,6 +59,8 @@ def run(arguments: Namespace) -> None:
         return
     if status.get("stale"):
         print(f"warning: Serve's controller does not answer, so this is as it was {status['age_s']:.0f} s ago.")
+    if keys_error := status.get("keys_error"):
+        print(f"warning: {_on_one_line(keys_error)}")
     print_table([_HEADINGS, *rows])
     for name, model in status["models"].items():
         _print_problems(name, model)

@@ -10,6 +10,7 @@ from nemoserve.conversion.hf_files import TEMPLATE_FILE
 from nemoserve.conversion.in_memory import has_no_weights
 from nemoserve.conversion.manifest import manifest_in
 from nemoserve.engine.adapter_kinds import adapter_options
+from nemoserve.engine.parsers import parser_options
 from nemoserve.engine.sizing.kv_cache import SPARE_TOKENS
 from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.engine.vllm_internals.kv_zeroing import ZERO_KV_BLOCKS_VARIABLE
@@ -86,6 +87,7 @@ def engine_spec(
     options = (
         _default_options(args, device, folder, shape, task)
         | (_TEXT_ONLY if manifest is not None and manifest.get("takes_images") is False else {})
+        | (parser_options(files, args.engine) if args.detect_parsers and task in (None, "generate") else {})
         | args.engine
         | (adapter_options(AdapterBase.from_files(url or str(folder), files), args) if args.has_adapters else {})
         | _fixed_options(args, device, folder, stage_bundles)

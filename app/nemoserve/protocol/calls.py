@@ -4,15 +4,28 @@ A call is one HTTP request, which the replica hands to vLLM's own OpenAI app. A 
 The Python API and batch jobs talk to their engines in the same terms.
 """
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import NamedTuple
 
+CHAT_PATH = "/v1/chat/completions"
+BATCHED_CHAT_PATH = "/v1/chat/completions/batch"
+RESPONSES_PATH = "/v1/responses"
+MESSAGES_PATH = "/v1/messages"
+INVOCATIONS_PATH = "/invocations"
+TOKENIZER_INFO_PATH = "/tokenizer_info"  # The only one that takes a GET.
+
 # vLLM's app has administrative routes too, so only what is listed here reaches it.
 INFERENCE_PATHS: tuple[str, ...] = (
-    "/v1/chat/completions",
+    CHAT_PATH,
+    BATCHED_CHAT_PATH,
     "/v1/completions",
+    RESPONSES_PATH,
+    MESSAGES_PATH,
+    f"{MESSAGES_PATH}/count_tokens",
+    "/generative_scoring",
     "/v1/embeddings",
+    "/v2/embed",
     "/pooling",
     "/classify",
     "/score",
@@ -22,6 +35,7 @@ INFERENCE_PATHS: tuple[str, ...] = (
     "/v2/rerank",
     "/tokenize",
     "/detokenize",
+    INVOCATIONS_PATH,
 )
 
 
@@ -30,7 +44,17 @@ class Resumption(NamedTuple):
 
     token_ids: list[int]  # The generated tokens that the client has had.
     engine_identity: str  # That of the lost replica. Only an engine of the same identity may continue the stream.
-    created: bytes  # The `"created":N` of the stream's events, which the remaining events must repeat.
+    output_sizes: Sequence[int]  # How many of those tokens came in each of the engine's outputs.
+    events: int  # How many events the client has had.
+    ids: Sequence[bytes]  # The ids and timestamps in those events, which the remaining ones must repeat.
+
+
+class Tenant(NamedTuple):
+    """Whose request a call is, as far as an engine needs to know."""
+
+    name: str = ""  # Tenants take turns when the engine has a queue.
+    has_own_cache: bool = False  # Whether its cached prefixes are kept from all others.
+    min_priority: int | None = None
 
 
 class AdapterRef(NamedTuple):
@@ -56,6 +80,7 @@ class Call(NamedTuple):
     avoid: tuple[
         str, ...
     ] = ()  # Replicas that have turned requests away. The call goes to one only if there is no other.
+    tenant: Tenant | None = None  # Set by the ingress, which then also gets frames that only report usage.
 
 
 class ResponseHead(NamedTuple):
@@ -77,10 +102,15 @@ class Frame(NamedTuple):
     events that vLLM has written since the last frame. That may be several tokens' worth, since each message has a cost.
     """
 
-    head: ResponseHead | None  # In the first frame only.
+    head: ResponseHead | None  # In the frame that begins the response. Any before that only report usage.
     body: bytes
     token_ids: list[int]  # Exactly the tokens that `body` accounts for. The ingress keeps them for a `Resumption`.
     last: bool  # Whether the response ends with this frame.
+    prompt_tokens: int = 0  # This and the next count the whole request so far.
+    output_tokens: int = 0
+    output_sizes: Sequence[int] = ()  # This and the next two are what the frame adds to a `Resumption`.
+    events: int = 0
+    ids: Sequence[bytes] = ()
 
 
 class EngineStats(NamedTuple):

@@ -42,6 +42,7 @@ spec:
           RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S: '60'
           RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: '1'
           RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: nemoserve_ray.ingress.headers.middleware
+          RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: '3'
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions:
@@ -60,7 +61,7 @@ spec:
             app.kubernetes.io/part-of: nemoserve
             app.kubernetes.io/instance: nemoserve
           annotations:
-            nemoserve/serve-options: sha256:34b3150efd7ad0cd
+            nemoserve/serve-options: sha256:0b15448d1ec35eac
         spec:
           serviceAccountName: nemoserve
           terminationGracePeriodSeconds: 1200
@@ -73,6 +74,8 @@ spec:
           - name: ray
             image: nemoserve:0.1.0
             env:
+            - name: RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S
+              value: '3'
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
@@ -103,6 +106,8 @@ spec:
                   name: nemoserve-keys
                   key: NEMOSERVE_ADMIN_KEYS
                   optional: true
+            - name: NEMOSERVE_KEYS_FILE
+              value: /etc/nemoserve/keys.yaml
             - name: NEMOSERVE_NODE_CACHE_DIR
               value: /scratch/nemoserve
             - name: NEMOSERVE_NODE_CACHE_BYTES
@@ -131,6 +136,9 @@ spec:
             volumeMounts:
             - name: shared-memory
               mountPath: /dev/shm
+            - name: keys
+              mountPath: /etc/nemoserve
+              readOnly: true
             - name: scratch
               mountPath: /scratch
             startupProbe:
@@ -160,6 +168,13 @@ spec:
           - name: shared-memory
             emptyDir:
               medium: Memory
+          - name: keys
+            secret:
+              secretName: nemoserve-keys
+              optional: true
+              items:
+              - key: keys.yaml
+                path: keys.yaml
           - name: scratch
             emptyDir: {}
     workerGroupSpecs:
@@ -189,6 +204,8 @@ spec:
           - name: ray
             image: nemoserve:0.1.0
             env:
+            - name: RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S
+              value: '3'
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S

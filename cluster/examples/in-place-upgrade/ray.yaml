@@ -43,6 +43,7 @@ spec:
           RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S: '60'
           RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: '1'
           RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: nemoserve_ray.ingress.headers.middleware
+          RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: '3'
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions:
@@ -61,7 +62,7 @@ spec:
             app.kubernetes.io/part-of: nemoserve
             app.kubernetes.io/instance: nemoserve
           annotations:
-            nemoserve/serve-options: sha256:34b3150efd7ad0cd
+            nemoserve/serve-options: sha256:0b15448d1ec35eac
         spec:
           terminationGracePeriodSeconds: 1200
           securityContext:
@@ -77,6 +78,8 @@ spec:
               value: /cache/huggingface
             - name: NEMOSERVE_CACHE_DIR
               value: /cache/nemoserve
+            - name: RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S
+              value: '3'
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
@@ -107,6 +110,8 @@ spec:
                   name: nemoserve-keys
                   key: NEMOSERVE_ADMIN_KEYS
                   optional: true
+            - name: NEMOSERVE_KEYS_FILE
+              value: /etc/nemoserve/keys.yaml
             ports:
             - name: gcs-server
               containerPort: 6379
@@ -137,6 +142,9 @@ spec:
             - name: claim-2
               mountPath: /cache
               readOnly: false
+            - name: keys
+              mountPath: /etc/nemoserve
+              readOnly: true
             startupProbe:
               httpGet:
                 path: /api/local_raylet_healthz
@@ -173,6 +181,13 @@ spec:
           - name: claim-2
             persistentVolumeClaim:
               claimName: nemoserve-cache
+          - name: keys
+            secret:
+              secretName: nemoserve-keys
+              optional: true
+              items:
+              - key: keys.yaml
+                path: keys.yaml
     workerGroupSpecs:
     - groupName: cuda-1
       replicas: 2
@@ -203,6 +218,8 @@ spec:
               value: /cache/huggingface
             - name: NEMOSERVE_CACHE_DIR
               value: /cache/nemoserve
+            - name: RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S
+              value: '3'
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S

@@ -20,6 +20,7 @@ from nemoserve_ray.ingress.http_app import http_app
 from nemoserve_ray.ingress.models.announcer import Announcer
 from nemoserve_ray.ingress.models.names import ModelNames
 from nemoserve_ray.ingress.models.serve_status import REFRESH_INTERVAL_S, ServeStatusReader
+from nemoserve_ray.ingress.teams.ticket import log_requests_to
 from nemoserve_ray.ingress.triton.grpc_service import TritonService
 
 _STDOUT = 1
@@ -33,7 +34,11 @@ class Ingress(TritonService):
 
     async def __init__(self, args: IngressArgs) -> None:  # type: ignore[misc]  # Serve awaits it.
         ray_internals.keep_warnings_in_serve_log()
-        self._status_reader = ServeStatusReader(serve.get_replica_context().replica_id.unique_id)
+        own_id = serve.get_replica_context().replica_id.unique_id
+        log_requests_to(ray_internals.log_folder() / "serve" / f"requests_{own_id}.jsonl")
+        self._args = args
+        self._status_reader = ServeStatusReader(own_id)
+        self.quotas = self._status_reader.quotas
         self.names = ModelNames(self._status_reader.models, args.aliases)
         await self._status_reader.refresh()
         try:
@@ -42,21 +47,33 @@ class Ingress(TritonService):
             await _print_to_terminal([f"the ingress failed: {error}"])
             raise
         await _print_to_terminal(warnings)
-        self.access = Access(args.anonymous_triton_models, args.aliases)
+        self.access = Access(args)
+        self._announced_keys_error: str | None = None
         self.limits = args.limits
         self._lines_to_print: list[str] = []
-        self._announcer = Announcer(self._lines_to_print.append, needs_key=not self.access.allows(None))
+        self._announcer = Announcer(self._lines_to_print.append, needs_key=self.access.caller({}) is None)
         # Each job has a task of its own, so that one that hangs holds up no other.
         self._tasks = [
             _repeat(self._status_reader.refresh, "reads Serve's status"),
             _repeat(self._status_reader.exchange_counts, "hears from the other ingress replicas"),
+            _repeat(self._reload_keys, "reads the keys file"),
             _repeat(self._tick, "ends overdue waits"),
             _repeat(self._report, "writes to the terminal and the log"),
         ]
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         """Serve calls this after `__init__`, for the app that answers HTTP requests."""
-        return http_app(self.names.models, self.access, self.limits, self._status_reader.overview, self.names.aliases)
+        return http_app(self._status_reader.models, self._args, self.access, self.quotas, self._status_reader.overview)
+
+    async def _reload_keys(self) -> None:
+        if self.access.key_ring.path:
+            await asyncio.to_thread(self.access.key_ring.reload)
+        error = self.access.keys_error
+        if error != self._announced_keys_error:
+            self._announced_keys_error = error
+            news = f"{error} The earlier keys stay in force." if error else "The keys file is sound again."
+            logger.warning(news)
+            await _print_to_terminal([news])
 
     async def _tick(self) -> None:
         self._status_reader.tick()

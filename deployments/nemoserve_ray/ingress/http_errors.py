@@ -1,4 +1,4 @@
-"""Turn whatever an HTTP route raised into a response, in OpenAI's shape or in Triton's according to the path."""
+"""Turn whatever an HTTP route raised into a response, in OpenAI's, Anthropic's or Triton's shape."""
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -16,9 +16,9 @@ HANDLED_ERRORS = (*REQUEST_ERRORS, HTTPException, ClientDisconnect, Exception)
 async def error_response(request: Request, error: Exception) -> Response:
     path = route_path(request.scope)
     client_error = _error_for_client(error, request.method, path)
-    is_triton_path = path.startswith("/v2") and path not in INFERENCE_PATHS  # `/v2/rerank` is vLLM's.
+    is_triton_path = path.startswith("/v2") and path not in INFERENCE_PATHS  # `/v2/rerank` and `/v2/embed` are vLLM's.
     if isinstance(client_error, ApiError) and not is_triton_path:
-        return client_error.response()
+        return client_error.response(path)
     return triton_error_response(client_error)
 
 

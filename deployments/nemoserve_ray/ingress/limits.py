@@ -12,7 +12,21 @@ from nemoserve_ray.ingress.responses import ApiError
 _BYTES_PER_CONTAINER = 32
 _CONTENT_LENGTH = re.compile(r"[0-9]{1,20}")
 # The fields in which one of vLLM's routes takes a list of prompts.
-_PROMPT_KEYS = ("prompt", "input", "messages", "documents", "queries", "items", "text_1", "text_2", "data_1", "data_2")
+_PROMPT_KEYS = (
+    "prompt",
+    "input",
+    "messages",
+    "documents",
+    "queries",
+    "items",
+    "text_1",
+    "text_2",
+    "data_1",
+    "data_2",
+    "texts",
+    "inputs",
+    "images",
+)
 
 
 async def read_body(request: Request, limits: Limits) -> bytes:
@@ -97,7 +111,7 @@ def _count_prompts(key: str, value: object) -> int:
     if not isinstance(value, list) or not value:
         return 1
     is_token_ids = isinstance(value[0], int | float)
-    is_one_chat = key == "messages" and isinstance(value[0], dict)
+    is_one_chat = key in ("messages", "input") and isinstance(value[0], dict)
     return 1 if is_token_ids or is_one_chat else len(value)
 
 

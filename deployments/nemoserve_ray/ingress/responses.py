@@ -1,10 +1,11 @@
-"""Errors in OpenAI's shape, and the id that a response carries."""
+"""Errors for clients, and the id that a response carries."""
 
 import uuid
 
-import orjson
 from starlette.requests import Request
 from starlette.responses import Response
+
+from nemoserve.protocol.error_shapes import error_body, error_event
 
 VERSION_HEADER = "x-model-version"
 MAX_NAME_SHOWN = 200  # An error repeats no more than this many characters of a name or path that the client sent.
@@ -32,14 +33,14 @@ class ApiError(Exception):
         if status == 401:
             self.headers["WWW-Authenticate"] = "Bearer"
         error_type = _OPENAI_ERROR_TYPES.get(status, "invalid_request_error")
-        self._body = orjson.dumps({"error": {"message": text, "type": error_type, "param": param, "code": code}})
+        self._error = {"message": text, "type": error_type, "param": param, "code": code}
 
-    def response(self) -> Response:
-        return Response(self._body, self.status, self.headers, media_type="application/json")
+    def response(self, path: str = "") -> Response:
+        """It has the shape that the clients of this route expect."""
+        return Response(error_body(path, self.status, self._error), self.status, self.headers, "application/json")
 
-    def event(self) -> bytes:
-        """The error as the last event of a stream. No `[DONE]` follows, so that no client takes it for finished."""
-        return b"data: " + self._body + b"\n\n"
+    def event(self, path: str, events_sent: int) -> bytes:
+        return error_event(path, self.status, self._error, events_sent)
 
 
 def model_unavailable_error(message: str) -> ApiError:

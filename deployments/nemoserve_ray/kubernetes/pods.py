@@ -3,15 +3,17 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from nemoserve.config import ADMIN_KEYS, API_KEYS, NODE_CACHE_BYTES, NODE_CACHE_DIR
+from nemoserve.config import ADMIN_KEYS, API_KEYS, KEYS_FILE, NODE_CACHE_BYTES, NODE_CACHE_DIR
 from nemoserve.errors import ConfigError
 from nemoserve.json_types import JsonObject
 from nemoserve_ray.kubernetes.config import GRPC_PORT, HTTP_PORT
 from nemoserve_ray.kubernetes.settings import CACHE_MOUNT, SCRATCH_MOUNT, ManifestSettings
 from nemoserve_ray.kubernetes.shapes import BASE_SCRATCH_GIB, INGRESS_POD, PodShape
 
+_KEYS_FILE = PurePosixPath("/etc/nemoserve/keys.yaml")
 _IMAGE_USER_ID = 1000
 _JOB_GRACE_PERIOD_S = 60
 _DIGEST_LENGTH = 16
@@ -51,6 +53,8 @@ class ServiceOptions(NamedTuple):
 def head_pod(settings: ManifestSettings, service: ServiceOptions | None) -> JsonObject:
     container = _ray_container(settings, service, _HEAD_RESOURCES, _HEAD_PORTS, with_api_keys=service is not None)
     pod = _ray_pod(settings, service, container)
+    if service:
+        _mount_keys_file(pod, settings)
     if settings.bucket_schemes:
         _add_scratch(pod, f"{BASE_SCRATCH_GIB}Gi")
     if service:
@@ -70,6 +74,8 @@ def worker_pod(settings: ManifestSettings, shape: PodShape, service: ServiceOpti
     if shape.device in _DEVICE_TAINTS:
         tolerations.append({"key": _DEVICE_TAINTS[shape.device], "operator": "Exists"})
     pod = _ray_pod(settings, service, container)
+    if shape == INGRESS_POD:
+        _mount_keys_file(pod, settings)
     if shape.scratch_gib:
         _add_scratch(pod, settings.resources.get(_SCRATCH_RESOURCE, f"{shape.scratch_gib}Gi"))
     pod["spec"] |= without_empty({"nodeSelector": dict(settings.node_selector), "tolerations": tolerations})
@@ -123,6 +129,19 @@ def _ray_pod(settings: ManifestSettings, service: ServiceOptions | None, contain
         "volumes": [shared_memory, *claimed_volumes],
     }
     return {"metadata": {"labels": _labels(settings)}, "spec": without_empty(spec)}
+
+
+def _mount_keys_file(pod: JsonObject, settings: ManifestSettings) -> None:
+    """A whole folder is mounted, since Kubernetes passes an edit of a Secret on to no single file."""
+    (container,) = pod["spec"]["containers"]
+    secret = {
+        "secretName": settings.keys_secret,
+        "optional": True,
+        "items": [{"key": _KEYS_FILE.name, "path": _KEYS_FILE.name}],
+    }
+    pod["spec"]["volumes"].append({"name": "keys", "secret": secret})
+    container["volumeMounts"].append({"name": "keys", "mountPath": str(_KEYS_FILE.parent), "readOnly": True})
+    container["env"].append({"name": KEYS_FILE, "value": str(_KEYS_FILE)})
 
 
 def _add_scratch(pod: JsonObject, size: str) -> None:

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nemoserve.engine.interface import Engine
 from nemoserve.engine.options import EngineSpec
-from nemoserve.engine.requests.asgi_call import current_generation
+from nemoserve.engine.requests.generation import current_generation
 from nemoserve.engine.startup import start_vllm
 from nemoserve_ray.selftest.client import text_of
 from nemoserve_ray.selftest.scratch import engine_environment
@@ -37,7 +37,7 @@ class _HoldOneStream:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation = current_generation.get()
-        is_resumed = generation is not None and generation.resume_from
+        is_resumed = generation is not None and generation.resumption
         is_held = (b"x-request-id", HELD_REQUEST_ID.encode()) in scope["headers"] and not is_resumed
         await self._app(scope, receive, _holding(send) if is_held else send)
 

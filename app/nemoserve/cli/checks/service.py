@@ -9,10 +9,12 @@ from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from nemoserve.aliases import require_known_targets
 from nemoserve.cli.checks.findings import Findings, Target
-from nemoserve.config import API_KEYS, IngressArgs, ModelArgs, parse
+from nemoserve.config import API_KEYS, KEYS_FILE, IngressArgs, ModelArgs, parse
 from nemoserve.errors import ConfigError, did_you_mean
 from nemoserve.json_types import JsonObject
 from nemoserve_ray.ingress.access import is_loopback, warnings_at_start
+from nemoserve_ray.ingress.teams.caller import Caller
+from nemoserve_ray.ingress.teams.key_ring import KeyRing
 from nemoserve_ray.model.deployment_info import CONVERTER, INGRESS, REPLICA, builder_name
 from nemoserve_ray.serve_config import TRITON_SERVICER
 from nemoserve_ray.serve_switches import LOCAL_SERVE_SWITCHES
@@ -128,7 +130,11 @@ def _check_ingress(
         try:
             warnings_at_start(args, host)  # Only its refusal matters here. The ingress prints the warnings itself.
         except ConfigError as error:
-            findings.mistake(f"{error} For this machine alone, write `http_options: {{host: 127.0.0.1}}`.")
+            hint = (
+                "" if KEYS_FILE in os.environ else " For this machine alone, write `http_options: {host: 127.0.0.1}`."
+            )
+            findings.mistake(f"{error}{hint}")
+        _check_keys_models(args, models, findings)
     elif not is_loopback(host) and not args.allow_anonymous:
         findings.skip(f"whether the cluster has {API_KEYS}. Without it, the ingress refuses to serve on {host}.")
 
@@ -142,3 +148,12 @@ def _check_aliases(args: IngressArgs, models: Mapping[str, ModelArgs], findings:
             findings.mistake(f"args.aliases: {error}")
         if alias in models:
             findings.warn(f"args.aliases: {alias!r} is a model too. Clients that send that name get the alias.")
+
+
+def _check_keys_models(args: IngressArgs, models: Mapping[str, ModelArgs], findings: Findings) -> None:
+    for rights in (KeyRing().rights or {}).values():
+        for pattern in rights.models:
+            caller = Caller(rights.name, rights.model_copy(update={"models": (pattern,)}))
+            if pattern not in args.aliases and not any(map(caller.knows_of, models)):
+                hint = did_you_mean(pattern, [*models, *args.aliases])
+                findings.warn(f"the key {rights.name!r} lists {pattern!r}, which matches no model.{hint}")

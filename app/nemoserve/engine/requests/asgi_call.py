@@ -5,13 +5,13 @@ ingress, so several events of a stream are joined into one. The first text and t
 """
 
 import asyncio
-import re
 from collections.abc import AsyncGenerator
-from contextvars import ContextVar, copy_context
-from dataclasses import dataclass, field
+from contextvars import copy_context
 
 from starlette.types import ASGIApp, Message
 
+from nemoserve.engine.requests.event_ledger import EventLedger, count_events
+from nemoserve.engine.requests.generation import Generation, current_generation
 from nemoserve.errors import ReplicaLostError
 from nemoserve.protocol.calls import Call, Frame, ResponseHead
 
@@ -20,28 +20,8 @@ _MANY_CALLS = 32
 _VERY_MANY_CALLS = 256
 # Beyond this the handler waits for a slow client, and vLLM merges the outputs that come meanwhile.
 MAX_BUFFERED_BYTES = 32 * 2**10
-CREATED = re.compile(rb'"created":\d+')  # An event's timestamp, which a resumed stream must keep.
+_USAGE_REPORT_INTERVAL_S = 0.5  # While the client has had nothing, so that one who leaves is charged all the same.
 
-
-@dataclass
-class Generation:
-    """What an `AsgiCall` and the engine tell each other about one request, past the HTTP handlers between them.
-
-    A handler sends the events for an engine output before it next yields to the event loop. So whenever the `AsgiCall`
-    runs, `token_ids` and the bytes that it has buffered account for the same tokens.
-    """
-
-    resume_from: list[int] | None = None  # The tokens that the client has had from another replica.
-    not_resumable: str | None = None  # Why another replica could not continue this answer.
-    bos_id: int | None = None  # To put before the prompt.
-    token_ids: list[int] = field(default_factory=list)  # Generated, and not yet in a frame.
-    started: bool = False
-    has_text: bool = False
-    finished: bool = False
-    lost: bool = False  # Whether the engine aborted the request, as it does when it shuts down.
-
-
-current_generation: ContextVar[Generation | None] = ContextVar("current_generation", default=None)
 # The handlers' tasks. The event loop holds tasks weakly, and a handler outlives a client that left.
 _handler_tasks: set[asyncio.Task[None]] = set()
 
@@ -61,11 +41,11 @@ def join_interval_s() -> float:
 class AsgiCall:
     """Plays the HTTP server's part for one request: the app's handler runs in a task, and `frames` reads its answer."""
 
-    def __init__(self, call: Call, engine_identity: str, not_resumable: str | None, bos_id: int | None = None) -> None:
+    def __init__(self, call: Call, engine_identity: str, generation: Generation) -> None:
         self._call = call
         self._engine_identity = engine_identity
-        resume_from = call.resumption.token_ids if call.resumption else None
-        self._generation = Generation(resume_from, not_resumable, bos_id)
+        self._generation = generation
+        self._ledger = EventLedger(call.resumption)
         self._loop = asyncio.get_running_loop()
 
         self._request_body_was_read = False
@@ -75,8 +55,6 @@ class AsgiCall:
         self._content_type = b""
         self._extra_headers: tuple[tuple[bytes, bytes], ...] = ()
         self._response_is_complete = False
-        # vLLM opens a chat with an event for the role, which the client of a resumed stream has had.
-        self._skip_role_event = call.resumption is not None and call.path.endswith("/chat/completions")
 
         self._buffer: list[bytes] = []
         self._buffered_bytes = 0
@@ -85,19 +63,26 @@ class AsgiCall:
         self._frame_is_due = asyncio.Event()
         self._frame_timer: asyncio.TimerHandle | None = None
         self._next_frame_at = 0.0
+        self._usage_timer: asyncio.TimerHandle | None = None
 
     async def frames(self, app: ASGIApp) -> AsyncGenerator[Frame, None]:
         """Yields the app's answer. Closing this generator aborts the request."""
         handler = self._start_handler(app)
         is_first = True
+        self._plan_usage_report()
         try:
             while True:
                 await self._frame_is_due.wait()
                 if self._generation.lost:
                     raise ReplicaLostError("its engine stopped")
+                if self._ledger.events_to_drop and (self._generation.token_ids or self._is_whole_stream):
+                    raise ReplicaLostError("the replica that took over did not repeat its events")
                 if not self._response_is_complete:
                     if handler.done():
                         raise ReplicaLostError("its answer was cut short") from handler.exception()
+                    if is_first and not (self._is_stream and self._buffer):
+                        yield self._usage_report()
+                        continue
                     if self._generation.finished and not self._generation.not_resumable:
                         # The finish reason waits for the end mark, since after it nothing is left to resume.
                         self._frame_is_due.clear()
@@ -110,8 +95,29 @@ class AsgiCall:
         finally:
             self._client_left.set()  # vLLM aborts the request when it hears of this.
             self._buffer_has_room.set()
-            if self._frame_timer:
-                self._frame_timer.cancel()
+            for timer in (self._frame_timer, self._usage_timer):
+                if timer:
+                    timer.cancel()
+
+    @property
+    def _is_stream(self) -> bool:
+        return self._content_type.startswith(b"text/event-stream")
+
+    @property
+    def _is_whole_stream(self) -> bool:
+        return self._is_stream and self._response_is_complete
+
+    def _plan_usage_report(self) -> None:
+        if self._call.tenant:
+            self._usage_timer = self._loop.call_later(_USAGE_REPORT_INTERVAL_S, self._frame_is_due.set)
+
+    def _usage_report(self) -> Frame:
+        self._frame_is_due.clear()
+        self._plan_usage_report()
+        generation = self._generation
+        pending = sum(count() for count in generation.pending_counts)
+        output_tokens = 0 if self._is_stream else generation.output_tokens + pending
+        return Frame(None, b"", [], False, generation.prompt_tokens, output_tokens)
 
     def _start_handler(self, app: ASGIApp) -> asyncio.Task[None]:
         context = copy_context()
@@ -123,13 +129,26 @@ class AsgiCall:
 
     def _take_frame(self, is_first: bool) -> Frame:
         """Empties the buffer into a frame, and sets the earliest time for the next one."""
-        body = b"".join(self._buffer)
-        if self._call.resumption:
-            body = CREATED.sub(self._call.resumption.created, body)
+        generation = self._generation
+        body = self._ledger.with_earlier_ids(b"".join(self._buffer))
         head = self._response_head() if is_first else None
-        frame = Frame(head, body, self._generation.token_ids, self._response_is_complete)
+        frame = Frame(
+            head,
+            body,
+            generation.token_ids,
+            self._response_is_complete,
+            generation.prompt_tokens,
+            generation.output_tokens,
+        )
+        if not frame.last:
+            may_have_new_ids = not (generation.is_plain_text and self._ledger.knows_an_id)
+            ids = self._ledger.new_ids_in(body) if may_have_new_ids else ()
+            frame = frame._replace(output_sizes=generation.output_sizes, events=count_events(body), ids=ids)
+        if is_first and self._usage_timer:
+            self._usage_timer.cancel()
 
-        self._generation.token_ids = []
+        generation.token_ids = []
+        generation.output_sizes = []
         self._buffer = []
         self._buffered_bytes = 0
         self._buffer_has_room.set()
@@ -180,15 +199,19 @@ class AsgiCall:
             self._start_response(message)
             return
         body = message.get("body", b"")
-        if not (self._skip_role_event and b'"role":' in body):
-            self._buffer.append(body)
-            self._buffered_bytes += len(body)
-        self._skip_role_event = False
         self._response_is_complete = not message.get("more_body", False)
+        if self._ledger.events_to_drop and self._is_stream and not self._response_is_complete:
+            if self._generation.token_ids:  # `frames` reports this.
+                self._frame_is_due.set()
+            else:
+                self._ledger.drop(body)
+            return
+        self._buffer.append(body)
+        self._buffered_bytes += len(body)
 
         if self._response_is_complete:
             self._frame_is_due.set()
-        elif not self._content_type.startswith(b"text/event-stream"):
+        elif not self._is_stream:
             return  # An answer that is not a stream goes in one frame.
         elif self._loop.time() >= self._next_frame_at:
             self._frame_is_due.set()

@@ -3,6 +3,7 @@
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
+from http import HTTPStatus
 from pathlib import Path
 
 import orjson
@@ -13,11 +14,15 @@ from nemoserve.engine.options import EngineSpec
 from nemoserve.engine.requests.adapters import AdapterRequests, PreparedRequest
 from nemoserve.engine.requests.asgi_call import AsgiCall
 from nemoserve.engine.requests.bodies import (
+    asks_for_plain_text,
     brings_template,
+    path_of_invocation,
     refuse_fields_vllm_does_not_check,
+    refuse_stored_state,
     why_not_resumable,
     with_stops,
 )
+from nemoserve.engine.requests.generation import Generation
 from nemoserve.engine.requests.pooling import (
     POOLING_PATHS,
     PoolingInputs,
@@ -27,10 +32,23 @@ from nemoserve.engine.requests.pooling import (
 )
 from nemoserve.errors import RefusedError, ReplicaLostError
 from nemoserve.json_types import JsonObject
-from nemoserve.protocol.calls import INFERENCE_PATHS, AdapterRef, Call, Frame, whole_answer
+from nemoserve.protocol.calls import (
+    BATCHED_CHAT_PATH,
+    CHAT_PATH,
+    INFERENCE_PATHS,
+    INVOCATIONS_PATH,
+    MESSAGES_PATH,
+    RESPONSES_PATH,
+    AdapterRef,
+    Call,
+    Frame,
+    whole_answer,
+)
+from nemoserve.protocol.error_shapes import error_body
 
 # vLLM would also score pairs of texts with a reward model, by joining them in a way that it was not trained on.
 _REWARD_PATHS = ("/classify", "/pooling", "/tokenize", "/detokenize")
+_CHAT_PATHS = (CHAT_PATH, BATCHED_CHAT_PATH, RESPONSES_PATH, MESSAGES_PATH)
 
 
 class RequestHandler:
@@ -41,6 +59,7 @@ class RequestHandler:
         self._engine = engine
         self._engine_identity = spec.identity
         self._base_stops = _read_stop_strings(spec.folder)
+        self._parses_reasoning = bool(spec.options.get("reasoning_parser"))
         self._trusts_templates = spec.trusts_templates
         prefixes = recorded_prefixes(spec.folder) | spec.input_prefixes
         formats_chats = engine.has_chat_template and spec.task != "rerank"  # A reranker's template is for pairs.
@@ -50,24 +69,36 @@ class RequestHandler:
 
     async def answer(self, call: Call) -> AsyncGenerator[Frame, None]:
         """Yield the answer in frames. Closing the generator aborts the request."""
-        self._require_call_suits_engine(call)
         client_body = orjson.loads(call.body or b"{}")
-        self._require_acceptable_body(client_body)
+        if call.path == INVOCATIONS_PATH:
+            call = call._replace(path=path_of_invocation(client_body, self.routes))
+        self._require_call_suits_engine(call)
+        self._require_acceptable_body(call.path, client_body)
         body = self._pooling.prepare(client_body) if call.path in POOLING_PATHS else client_body
-        async with self._prepare_for_adapter(call.adapter, body) as prepared:
-            body = self._body_with_stops(call.path, prepared)
+        async with self._prepare_for_adapter(call.adapter, body, call.path) as prepared:
+            body, added_stops = self._body_with_stops(call.path, prepared)
             if needs_tokenizing(call.path, body):
                 body = await with_chats_as_token_ids(body, self._tokenize)
             if body is not client_body:
                 call = call._replace(body=orjson.dumps(body))
-            not_resumable = self._engine.not_resumable or why_not_resumable(client_body)
-            asgi_call = AsgiCall(call, self._engine_identity, not_resumable, prepared.bos_id)
-            async with aclosing(asgi_call.frames(self._engine.app)) as frames:
+            generation = Generation(
+                call.resumption,
+                call.tenant,
+                prepared.bos_id,
+                prepared.chat_format,
+                unreported_stops=added_stops if call.path == MESSAGES_PATH else (),
+                is_plain_text=not self._parses_reasoning and asks_for_plain_text(call.path, client_body),
+                is_beam_search=bool(client_body.get("use_beam_search")),
+                not_resumable=self._engine.not_resumable or why_not_resumable(client_body),
+            )
+            async with aclosing(AsgiCall(call, self._engine_identity, generation).frames(self._engine.app)) as frames:
                 async for frame in frames:
                     if self._engine.dead:  # vLLM would report that to the client, as an error of the request.
                         raise ReplicaLostError("its engine died")
                     if call.adapter:
                         frame = _with_adapters_name(frame, call.adapter, prepared.adapter_was_loaded)
+                    if frame.head and frame.head.status != HTTPStatus.OK and call.path.startswith(MESSAGES_PATH):
+                        frame = _as_anthropics_error(frame, frame.head.status)
                     yield frame
 
     @asynccontextmanager
@@ -88,7 +119,7 @@ class RequestHandler:
             await self._adapters.free_idle()
 
     async def _tokenize(self, body: JsonObject) -> list[int]:
-        call = AsgiCall(Call("/tokenize", orjson.dumps(body), "tokenize"), self._engine_identity, None, None)
+        call = AsgiCall(Call("/tokenize", orjson.dumps(body), "tokenize"), self._engine_identity, Generation())
         status, answer = await whole_answer(call.frames(self._engine.app))
         document = orjson.loads(answer)
         if "error" in document:
@@ -103,27 +134,35 @@ class RequestHandler:
             message = f"The model does not answer {call.path}. Its routes are: {', '.join(self.routes)}."
             raise RefusedError(message, 400, "unsupported_task")
 
-    def _require_acceptable_body(self, body: JsonObject) -> None:
+    def _require_acceptable_body(self, path: str, body: JsonObject) -> None:
         refuse_fields_vllm_does_not_check(body)
+        if path == RESPONSES_PATH:
+            refuse_stored_state(body)
         if brings_template(body) and not self._trusts_templates:
             message = "A request may bring a chat template only to a model with `engine.trust_request_chat_template`."
             raise RefusedError(message, 400, "untrusted_chat_template")
 
     def _prepare_for_adapter(
-        self, adapter: AdapterRef | None, body: JsonObject
+        self, adapter: AdapterRef | None, body: JsonObject, path: str = ""
     ) -> AbstractAsyncContextManager[PreparedRequest]:
         if adapter is None:
             return nullcontext(PreparedRequest(body))
         if self._adapters is None:
             raise ReplicaLostError("the replica still runs a config that has no adapters")
-        return self._adapters.prepare(adapter, body)
+        return self._adapters.prepare(adapter, body, path)
 
-    def _body_with_stops(self, path: str, prepared: PreparedRequest) -> JsonObject:
+    def _body_with_stops(self, path: str, prepared: PreparedRequest) -> tuple[JsonObject, list[str]]:
         """A model's stop strings end its turn in a chat, so a plain completion does not get them."""
         stops = self._base_stops if prepared.stops is None else prepared.stops
-        if stops and path.endswith("/chat/completions"):
-            return with_stops(prepared.body, stops)
-        return prepared.body
+        if stops and path in _CHAT_PATHS:
+            return with_stops(path, prepared.body, stops)
+        return prepared.body, []
+
+
+def _as_anthropics_error(frame: Frame, status: int) -> Frame:
+    """vLLM words some errors of that route as OpenAI does, and gives the others types that Anthropic does not have."""
+    error = orjson.loads(frame.body).get("error") or {"message": frame.body.decode()}
+    return frame._replace(body=error_body(MESSAGES_PATH, status, error))
 
 
 def _with_adapters_name(frame: Frame, adapter: AdapterRef, was_loaded: bool) -> Frame:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nemoserve.engine.vllm_internals.kv_zeroing import zero_kv_blocks_where_asked
+from nemoserve.engine.vllm_internals.resumed_grammars import let_grammars_resume
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
@@ -19,6 +20,7 @@ LOAD_FORMAT = "nemoserve"
 def register() -> None:
     """The plugin's entry point, which `pyproject.toml` names."""
     zero_kv_blocks_where_asked()
+    let_grammars_resume()
     _register_load_format()
     _register_model_class()
 

@@ -11,7 +11,8 @@ from vllm.outputs import RequestOutput
 from vllm.v1.engine import FinishReason
 from vllm.v1.engine.output_processor import OutputProcessor
 
-from nemoserve.engine.requests.asgi_call import Generation, join_interval_s
+from nemoserve.engine.requests.asgi_call import join_interval_s
+from nemoserve.engine.requests.generation import Generation
 
 _BUSY_REQUESTS = 8
 

@@ -28,6 +28,7 @@ from vllm.usage.usage_lib import UsageContext
 from nemoserve.adapters.peft import has_virtual_tokens
 from nemoserve.engine.interface import EngineProcess
 from nemoserve.engine.virtual_tables import read_virtual_table
+from nemoserve.engine.vllm_internals.chat_formats import honour_chat_formats
 from nemoserve.engine.vllm_internals.command_line import parse_options
 from nemoserve.engine.vllm_internals.engine_config import engine_config
 from nemoserve.engine.vllm_internals.fit_context import let_answers_end_with_the_context
@@ -53,6 +54,7 @@ class VllmServer:
         if args.reasoning_parser_plugin:
             ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
         args.api_key = [""]  # No key. Else vLLM would take $VLLM_API_KEY, and lock the ingress out.
+        args.enable_tokenizer_info_endpoint = True
         self._args = args
         self._adapter_ids = itertools.count(1)
         self._lifespan = AsyncExitStack()
@@ -63,6 +65,7 @@ class VllmServer:
             stat_loggers.append(RayMetrics)
         config = engine_config(args)
         model_config = config.vllm_config.model_config
+        self.rebuilds_to_swap: bool = config.vllm_config.device_config.device_type == "cpu"
         self._takes_embeddings = model_config.enable_prompt_embeds and model_config.runner_type == "generate"
         with nullcontext() if trusts_embeddings else refusing_clients_embeddings(model_config):
             self._engine = ResumableLLM(
@@ -78,6 +81,7 @@ class VllmServer:
         """Build the OpenAI app, on the event loop that will run it. If that fails, the engine is shut down."""
         engine, args = self._engine, self._args
         try:
+            honour_chat_formats(engine.renderer)
             tasks = await engine.get_supported_tasks()
             with _keeping_log_level():
                 app = build_app(args, tasks, engine.model_config)
@@ -100,9 +104,9 @@ class VllmServer:
         core_processes = {EngineProcess(None, core.pid) for core in cores}
         worker_processes = {EngineProcess(node_id, pid) for node_id, pid in workers}
         self.processes = list(core_processes | worker_processes)  # A single worker lives in the core's process.
-        # A parser's state lives in the handler, and middleware may part an output from its events.
-        stateful = args.reasoning_parser or args.middleware or args.logits_processors
-        self.not_resumable = "the model has a reasoning parser, middleware or logits processors" if stateful else None
+        # Middleware may part an output from its events, and a logits processor may count where the prompt ended.
+        has_plugins = args.middleware or args.logits_processors or args.tool_server
+        self.not_resumable = "the model has middleware, logits processors or a tool server" if has_plugins else None
 
     @property
     def _lora_requests(self) -> dict[str, LoRARequest]:
@@ -170,7 +174,7 @@ class VllmServer:
     async def swap_weights(self, folder: Path) -> None:
         engine = self._engine
         await engine.pause_generation(mode="abort")  # This also empties the prefix cache.
-        failures = await engine.collective_rpc("nemoserve_swap_weights", args=(str(folder),))
+        failures = await engine.collective_rpc("nemoserve_swap_weights", args=(str(folder), self.rebuilds_to_swap))
         if failure := next(filter(None, failures), None):
             raise EngineError(f"vLLM could not load the weights: {failure}")
         engine.model_config.model = str(folder)  # The earlier folder may be removed.

@@ -13,6 +13,7 @@ from nemoserve.engine.vector_math import initialize_vector_math
 from nemoserve.engine.vllm_internals.cpu_lora import patch_cpu_lora
 from nemoserve.engine.vllm_internals.expert_kernels import keep_usual_kernels_for_unadapted_experts
 from nemoserve.engine.vllm_internals.kv_zeroing import zero_windowed_layers_too
+from nemoserve.engine.vllm_internals.reloading import rebuild_model, reload_in_place
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker  # The CPU's worker derives from it too.
@@ -54,10 +55,10 @@ class WorkerExtension:
             return f"{type(error).__name__}: {error}"
         return None
 
-    def nemoserve_swap_weights(self: "Worker", folder: str) -> str | None:
-        """Loads other weights into the same memory. Returns None, or why they did not load."""
+    def nemoserve_swap_weights(self: "Worker", folder: str, rebuild: bool) -> str | None:
+        """Loads other weights. Returns None, or why they did not load."""
         try:
-            self.reload_weights(weights_path=folder)
+            (rebuild_model if rebuild else reload_in_place)(self, folder)
         except Exception as error:
             traceback.print_exc()
             return f"{type(error).__name__}: {error}"

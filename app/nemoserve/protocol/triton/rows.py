@@ -46,10 +46,11 @@ _MAX_CHARACTERS_TO_COMPARE = 200
 _MAX_NAMES_TO_COMPARE = 200
 
 
-def read_rows(request: InferRequest, lora_uids: Sequence[str], adapters: Collection[str]) -> list[Row]:
+def read_rows(request: InferRequest, lora_uids: Sequence[str | None], adapters: Collection[str]) -> list[Row]:
     """Return a row for each prompt of the request.
 
-    A client may call the adapters in `lora_uids` by their position, and all those in `adapters` by their name.
+    A client may call the adapters in `lora_uids` by their position, and all those in `adapters` by their name. A
+    position that is None is not this client's to use.
     """
     inputs = _inputs_by_name(request)
     # NemoQueryvLLM may send prompts alone, but it asks for `sentences`. NemoQueryLLM always sends an older name.
@@ -77,16 +78,17 @@ def read_rows(request: InferRequest, lora_uids: Sequence[str], adapters: Collect
     return rows
 
 
-def adapter_for_uid(uid: str, lora_uids: Sequence[str], adapters: Collection[str]) -> str | None:
+def adapter_for_uid(uid: str, lora_uids: Sequence[str | None], adapters: Collection[str]) -> str | None:
     """Return the name of the adapter that a client means by a position or a name, or None for the base model."""
     if uid == BASE_UID:
         return None
-    names_by_position = {str(position): name for position, name in enumerate(lora_uids)}
+    names_by_position = {str(position): name for position, name in enumerate(lora_uids) if name is not None}
     if uid in names_by_position:
         return names_by_position[uid]
     if uid in adapters:
         return uid
-    numbered = f"0 to {len(lora_uids) - 1} are the numbered adapters" if lora_uids else "no adapter has a number"
+    positions = f"0 to {len(lora_uids) - 1}" if None not in lora_uids else ", ".join(names_by_position)
+    numbered = f"{positions} are the numbered adapters" if names_by_position else "no adapter has a number"
     hint = did_you_mean(uid[:_MAX_CHARACTERS_TO_COMPARE], list(adapters)[:_MAX_NAMES_TO_COMPARE])
     raise ArgumentError(f"lora_uids: {reprlib.repr(uid)} names no adapter. -1 is the base model, and {numbered}.{hint}")
 

@@ -19,6 +19,9 @@ from nemoserve_ray.model.adapter_feed import GONE_AFTER_S, Snapshot
 CallConverter = Callable[..., Awaitable[Any]]
 """Takes the name of one of the Converter's methods, and then its arguments. Serve calls methods by name, untyped."""
 
+IsShown = Callable[[str], bool]
+"""Whether an adapter of this name exists for the caller. One that does not gets the same answers as a missing one."""
+
 _MAX_ADAPTERS_LISTED = 20  # In the error for an adapter that does not exist.
 _MAX_SPELLINGS_COMPARED = 200
 _CLIENT_RETRY_AFTER_S = 10
@@ -26,6 +29,10 @@ _ASK_AGAIN_AFTER_S = 1
 _ANY_ADAPTER = "*"  # In `/status`, for an error that is not of one adapter.
 
 logger = logging.getLogger("ray.serve")
+
+
+def _always(name: str) -> bool:
+    return True
 
 
 class AdapterDirectory:
@@ -60,15 +67,15 @@ class AdapterDirectory:
             self._follow_task = None
             self.snapshot = None
 
-    def usable_names(self) -> list[str]:
+    def usable_names(self, is_shown: IsShown = _always) -> list[str]:
         """The adapters that a request may name, sorted."""
-        return sorted(name for name, view in self.views.items() if view.usable)
+        return sorted(name for name, view in self.views.items() if view.usable and is_shown(name))
 
-    def ready_view(self, name: str) -> AdapterView:
+    def ready_view(self, name: str, is_shown: IsShown = _always) -> AdapterView:
         """The state of an adapter that a request may name. For any other, this raises an error that says why not."""
         view = self.views.get(name)
-        if view is None:
-            raise self._unknown_adapter_error(name)
+        if view is None or not is_shown(name):
+            raise self._unknown_adapter_error(name, is_shown)
         if not view.usable:
             raise self._unusable_adapter_error(name, view)
         return view
@@ -85,9 +92,9 @@ class AdapterDirectory:
                     await snapshot_changed.wait()
 
     @asynccontextmanager
-    async def use(self, name: str) -> AsyncIterator[AdapterRef]:
+    async def use(self, name: str, is_shown: IsShown = _always) -> AsyncIterator[AdapterRef]:
         """Give the adapter's present version, which the Converter keeps on disk for as long as this block lasts."""
-        version = self.ready_view(name).version
+        version = self.ready_view(name, is_shown).version
         assert self.snapshot is not None
         assert version is not None
         self._requests_by_version[version] += 1
@@ -105,16 +112,15 @@ class AdapterDirectory:
         else:
             self.misses += 1
 
-    def status(self) -> dict[str, object]:
+    def status(self, is_shown: IsShown = _always) -> dict[str, object]:
         """The adapters' part of `/status`: how many are in each state, and what is wrong with which."""
+        views = {name: view for name, view in self.views.items() if is_shown(name)}
         errors = {
-            name: view.error
-            for name, view in self.views.items()
-            if view.error and view.state is not AdapterState.ARRIVING
+            name: view.error for name, view in views.items() if view.error and view.state is not AdapterState.ARRIVING
         }
         if self._scan_fault:
-            errors[_ANY_ADAPTER] = self._scan_fault
-        adapters_by_state = Counter(view.state for view in self.views.values())
+            errors[_ANY_ADAPTER] = self._scan_fault_for(is_shown)
+        adapters_by_state = Counter(view.state for view in views.values())
         return {
             **{state: adapters_by_state[state] for state in AdapterState},
             "hits": self.hits,
@@ -148,11 +154,15 @@ class AdapterDirectory:
     def _is_queued(self, name: str | None) -> bool:
         return name is not None and name in self.views and self.views[name].state is AdapterState.QUEUED
 
-    def _unknown_adapter_error(self, name: str) -> ApiError:
+    def _scan_fault_for(self, is_shown: IsShown) -> str:
+        """The cause may name any file of the folder."""
+        return str(self._scan_fault) if is_shown(_ANY_ADAPTER) else "Its adapters' folder cannot be read."
+
+    def _unknown_adapter_error(self, name: str, is_shown: IsShown) -> ApiError:
         subject = self._subject_of_error(name)
         if self._scan_fault:
-            return _unavailable_error(f"{subject} cannot be looked for now: {self._scan_fault}")
-        known = self.usable_names()
+            return _unavailable_error(f"{subject} cannot be looked for now: {self._scan_fault_for(is_shown)}")
+        known = self.usable_names(is_shown)
         listed = ", ".join(known[:_MAX_ADAPTERS_LISTED]) or "none"
         if len(known) > _MAX_ADAPTERS_LISTED:
             listed += f" and {len(known) - _MAX_ADAPTERS_LISTED} more in /v1/models"

@@ -8,8 +8,10 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from nemoserve.json_types import JsonObject
 from nemoserve_ray import ray_internals
 from nemoserve_ray.ingress.models.request_counts import RequestCounts, sum_counts
+from nemoserve_ray.ingress.teams.quotas import Quotas
 
 _NOTE_LASTS_S = 10  # A replica that has been silent for this long is taken to hold nothing.
 
@@ -17,6 +19,7 @@ _NOTE_LASTS_S = 10  # A replica that has been silent for this long is taken to h
 class _PeerNote(NamedTuple):
     written_at: float  # 0 if the peer has written none.
     counts: dict[str, RequestCounts]  # By model.
+    quotas: JsonObject  # As `Quotas` writes them.
 
 
 class Peers:
@@ -24,6 +27,7 @@ class Peers:
 
     def __init__(self, own_id: str) -> None:
         self.ids: set[str] = set()  # Serve's replica ids, kept up to date by the owner. Ours may be among them.
+        self.quotas = Quotas(own_id)
         self._own_id = own_id
         self._notes: dict[str, _PeerNote] = {}
 
@@ -40,10 +44,13 @@ class Peers:
         """Publish this replica's counts for each model, and read those of the others."""
         peer_ids = self.ids - {self._own_id}
         if peer_ids or self._notes:
-            self._notes = await asyncio.to_thread(self._write_and_read, own_counts, peer_ids)
+            own_note = {"time": time.time(), "tallies": own_counts, "quotas": self.quotas.note()}
+            self._notes = await asyncio.to_thread(self._write_and_read, own_note, peer_ids)
+            oldest = time.time() - _NOTE_LASTS_S
+            self.quotas.hear({peer: note.quotas for peer, note in self._notes.items() if note.written_at > oldest})
 
-    def _write_and_read(self, own_counts: Mapping[str, RequestCounts], peer_ids: set[str]) -> dict[str, _PeerNote]:
-        ray_internals.write_note(_note_key(self._own_id), {"time": time.time(), "tallies": own_counts})
+    def _write_and_read(self, own_note: Mapping[str, object], peer_ids: set[str]) -> dict[str, _PeerNote]:
+        ray_internals.write_note(_note_key(self._own_id), own_note)
         for departed_id in self._notes.keys() - peer_ids:  # One that was killed could not remove its own note.
             ray_internals.write_note(_note_key(departed_id), None)
         return {peer_id: _read_peer_note(peer_id) for peer_id in peer_ids}
@@ -56,7 +63,7 @@ class Peers:
 def _read_peer_note(peer_id: str) -> _PeerNote:
     note = ray_internals.read_note(_note_key(peer_id))
     counts = {model: RequestCounts(*fields) for model, fields in note.get("tallies", {}).items()}
-    return _PeerNote(note.get("time", 0), counts)
+    return _PeerNote(note.get("time", 0), counts, note.get("quotas", {}))
 
 
 def _note_key(replica_id: str) -> str:

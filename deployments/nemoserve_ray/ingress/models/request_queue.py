@@ -3,21 +3,35 @@
 A replica takes `capacity` requests at once. A request whose adapter has to wait for one of vLLM's adapter slots still
 holds one of those places, so requests for adapters could shut out the base model. To prevent that, each replica has
 `kept_for_base` further places, and the ingress holds back the requests for adapters that would take them.
+
+Serve's own queue goes by arrival. So once named keys are in use, requests that no replica has room for wait here
+instead, where the keys take turns.
 """
 
 import asyncio
 import logging
+import math
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractContextManager, aclosing, asynccontextmanager, contextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    aclosing,
+    asynccontextmanager,
+    contextmanager,
+    suppress,
+)
 from typing import TYPE_CHECKING
 
 from nemoserve.background import keep_running
 from nemoserve.errors import NemoserveError
 from nemoserve.protocol.calls import AdapterRef, Call
+from nemoserve_ray.ingress.models.adapter_directory import IsShown
 from nemoserve_ray.ingress.models.phases import Phase
 from nemoserve_ray.ingress.responses import ApiError, model_unavailable_error
 from nemoserve_ray.ingress.routing.resizable_semaphore import ResizableSemaphore
+from nemoserve_ray.ingress.teams.caller import ANONYMOUS, Caller
 
 if TYPE_CHECKING:
     from nemoserve_ray.ingress.models.served_model import ServedModel
@@ -38,6 +52,9 @@ class RequestQueue:
         self._model = model
         self._counted_as_queued = counted_as_queued
         self._adapter_places = ResizableSemaphore()
+        self._places = ResizableSemaphore()
+        self._in_flight_by_key: Counter[str] = Counter()
+        self._has_named_keys = False
         self._deployed = asyncio.Event()
         self._waiting_since: dict[asyncio.Timeout, float] = {}  # Since when each waiting request has had no replica.
         self._wake_up_task: asyncio.Task[None] | None = None
@@ -49,6 +66,7 @@ class RequestQueue:
     def tick(self) -> None:
         """Follow the model's present state, and end the waits that have lasted too long."""
         self._resize_adapter_places()
+        self._resize_places()
         self._end_overdue_waits()
 
     # Admission
@@ -59,29 +77,40 @@ class RequestQueue:
         return max(0, self._load - self._capacity)
 
     @contextmanager
-    def admit(self, *, for_base: bool = True) -> Iterator[None]:
+    def admit(self, caller: Caller = ANONYMOUS, *, for_base: bool = True) -> Iterator[None]:
         """Count a request as in flight during this block. Raises if the model has failed or its queue is full."""
         if self._model.status.phase is Phase.FAILED:
             raise self._unavailable_error()
-        if not self._has_room(for_base):
+        if caller.rights and not self._has_named_keys:
+            self._has_named_keys = True
+            self._resize_places()
+        if not self._has_room(caller.name, for_base):
             self._model.metrics.count_shed_request()
             raise self._queue_full_error()
         self.in_flight += 1
+        self._in_flight_by_key[caller.name] += 1
         if for_base:
             self.base_in_flight += 1
         try:
             yield
         finally:
             self.in_flight -= 1
+            self._in_flight_by_key[caller.name] -= 1
+            if not self._in_flight_by_key[caller.name]:
+                del self._in_flight_by_key[caller.name]
             if for_base:
                 self.base_in_flight -= 1
 
-    def _has_room(self, for_base: bool) -> bool:
+    def _has_room(self, key: str, for_base: bool) -> bool:
         if for_base and self._total_base_in_flight < self._places_kept_for_base:
             return True
         # Even with no queue one request may wait, or nothing would wake a model at zero replicas.
         limit = max(1, self._capacity + self._model.request_limits.max_queued_requests)
-        return self._load < limit
+        if self._load < limit:
+            return True
+        # One key's flood must not shut the others out, so each may have an equal share even of a full queue.
+        keys = len(self._in_flight_by_key.keys() | {key})
+        return keys > 1 and self._in_flight_by_key[key] < limit / (keys * self._model.ingress_replicas)
 
     @property
     def _capacity(self) -> int:
@@ -128,6 +157,30 @@ class RequestQueue:
         except TimeoutError:
             raise self._unavailable_error() from None
 
+    def taking_turn(self, caller: Caller) -> AbstractAsyncContextManager[None]:
+        """Hold one of the replicas' places for the block."""
+        return self._holding(self._places, caller)
+
+    @asynccontextmanager
+    async def _holding(self, places: ResizableSemaphore, caller: Caller) -> AsyncIterator[None]:
+        if not places.try_acquire():
+            with self._counted_as_queued():
+                async with self.waiting_for_replica():
+                    await places.acquire(caller.name)
+        try:
+            yield
+        finally:
+            places.release()
+
+    def _resize_places(self) -> None:
+        """This ingress replica has its share of the places, or what the others leave free if that is more."""
+        model = self._model
+        if not self._has_named_keys or model.info is None:
+            return
+        replicas = max(1, model.state.running + model.state.stopping)
+        places = replicas * (model.info.capacity + model.info.kept_for_base)
+        self._places.resize(max(math.ceil(places / model.ingress_replicas), places - model.peer_counts.in_flight))
+
     def keep_waking(self) -> None:
         """Call this when a client gives up waiting for the first replica.
 
@@ -166,13 +219,16 @@ class RequestQueue:
     # Waiting for an adapter
 
     @asynccontextmanager
-    async def using_adapter(self, name: str | None) -> AsyncIterator[AdapterRef | None]:
+    async def using_adapter(
+        self, name: str | None, caller: Caller, is_shown: IsShown
+    ) -> AsyncIterator[AdapterRef | None]:
         """Wait until a request for this adapter may go to a replica, and give the adapter's version for the block."""
         if name is None:
             yield None
             return
-        await self.until_adapter_is_decided(name)
-        async with self._model.adapters.use(name) as adapter, self._holding_adapter_place():
+        await self.until_adapter_is_decided(name if is_shown(name) else None)
+        self._resize_adapter_places()  # Adapters may have come since the last tick.
+        async with self._model.adapters.use(name, is_shown) as adapter, self._holding(self._adapter_places, caller):
             yield adapter
 
     async def until_adapter_is_decided(self, name: str | None) -> None:
@@ -185,18 +241,6 @@ class RequestQueue:
             except TimeoutError:
                 message = f"The adapter was not converted within max_wait_s. See the log of {model.name!r}'s Converter."
                 raise model_unavailable_error(message) from None
-
-    @asynccontextmanager
-    async def _holding_adapter_place(self) -> AsyncIterator[None]:
-        self._resize_adapter_places()  # Adapters may have come since the last tick.
-        if not self._adapter_places.try_acquire():
-            with self._counted_as_queued():
-                async with self.waiting_for_replica():
-                    await self._adapter_places.acquire()
-        try:
-            yield
-        finally:
-            self._adapter_places.release()
 
     def _resize_adapter_places(self) -> None:
         """Give this ingress replica its share of the places that requests for adapters may take."""

@@ -56,6 +56,7 @@ class ServeStatusReader:
         self._only = only
         self._links: dict[str, ModelLink] = {}
         self._peers = Peers(own_id)
+        self.quotas = self._peers.quotas
         self._refreshed_at = time.monotonic()
 
     def overview(self) -> IngressOverview:

@@ -17,6 +17,7 @@ from nemoserve_ray.ingress.models.names import ModelNames
 from nemoserve_ray.ingress.models.served_model import ServedModel
 from nemoserve_ray.ingress.openapi import STRING, DescribedRoute, RequestBody
 from nemoserve_ray.ingress.responses import ApiError
+from nemoserve_ray.ingress.teams.ticket import caller_of
 
 _PATH = "/v1/models/{model:path}/adapters/{name:path}"
 _UPLOAD_BODY = RequestBody(STRING | {"format": "binary"}, "application/octet-stream")
@@ -44,10 +45,15 @@ def adapter_routes(names: ModelNames) -> list[DescribedRoute]:
 
 def _addressed_adapter(names: ModelNames, request: Request) -> tuple[ServedModel, str]:
     """The base model and the adapter's name that the request's path gives."""
-    model = names.find_base(request.path_params["model"])
+    caller = caller_of(request)
+    model = names.seen_by(caller).find_base(request.path_params["model"])
     name = request.path_params["name"]
     if not ADAPTER_NAME.fullmatch(name):
         raise ApiError(400, "invalid_name", f"That is not a name for an adapter: {ADAPTER_NAME_RULE}.")
+    if not caller.may_use(model.name, name):  # Whether or not there is such an adapter.
+        raise ApiError(
+            404, "model_not_found", f"The key {caller.name!r} manages no adapter {name!r} of {model.name!r}."
+        )
     return model, name
 
 

@@ -1,6 +1,7 @@
 """The routes under `/v1/models`. Each adapter is listed as a model of its own, named `model:adapter`."""
 
 from contextlib import suppress
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -13,23 +14,30 @@ from nemoserve_ray.ingress.openai.adapter_routes import adapter_routes
 from nemoserve_ray.ingress.openai.version_routes import version_routes
 from nemoserve_ray.ingress.openapi import DescribedRoute
 from nemoserve_ray.ingress.responses import ApiError
+from nemoserve_ray.ingress.teams.caller import Caller
+from nemoserve_ray.ingress.teams.ticket import caller_of
 
 
-def model_routes(names: ModelNames) -> list[DescribedRoute]:
+def model_routes(all_names: ModelNames) -> list[DescribedRoute]:
     async def list_models(request: Request) -> Response:
+        names = all_names.seen_by(caller_of(request))
         listings: dict[str, JsonObject] = {}
-        for _, model in sorted(names.models.items()):
-            listings |= {listing["id"]: listing for listing in [_model_listing(model), *_adapter_listings(model)]}
-        for alias in sorted(names.aliases):
+        for name, model in names.models.items():
+            if names.caller.may_use(name):
+                listings[name] = _model_listing(model)
+            listings |= {listing["id"]: listing for listing in _adapter_listings(model, names.caller)}
+        for alias in names.aliases:
             with suppress(ApiError):  # It leads nowhere, which `/status` reports.
                 listings[alias] = _alias_listing(names, alias)
         return JSONResponse({"object": "list", "data": list(listings.values())})
 
     async def show_model(request: Request) -> Response:
         name = request.path_params["model"]
-        model, adapter_name, alias, _ = names.find(name)
-        view = model.adapters.ready_view(adapter_name) if adapter_name is not None else None
-        if alias:
+        names = all_names.seen_by(caller_of(request))
+        addressee = names.find(name)
+        model, adapter_name = addressee.model, addressee.adapter
+        view = model.adapters.ready_view(adapter_name, addressee.shows_adapter) if adapter_name is not None else None
+        if addressee.alias:
             return JSONResponse(_alias_listing(names, name))
         if adapter_name is None or view is None:
             return JSONResponse(_model_listing(model))
@@ -37,20 +45,19 @@ def model_routes(names: ModelNames) -> list[DescribedRoute]:
 
     return [
         DescribedRoute("GET", "/v1/models", list_models, "The models, their adapters and the aliases"),
-        *adapter_routes(names),
-        *version_routes(names),
+        *adapter_routes(all_names),
+        *version_routes(all_names),
         DescribedRoute("GET", "/v1/models/{model:path}", show_model, "One model, adapter or alias"),
     ]
 
 
 def _alias_listing(names: ModelNames, alias: str) -> JsonObject:
     """Its context is the shortest among its targets."""
-    shares = names.shares_of(alias)
-    models = [model for target in shares if (model := names.models.get(target.partition(":")[0]))]
+    models = names.models_behind(alias)
     if not models:
         raise ApiError(404, "model_not_found", f"The alias {alias!r} leads to no model.")
     listings = sorted(map(_model_listing, models), key=lambda listing: listing["max_model_len"] or 0)
-    return listings[0] | {"id": alias, "targets": shares}
+    return listings[0] | {"id": alias, "targets": names.visible_shares(alias)}
 
 
 def _model_listing(model: ServedModel) -> JsonObject:
@@ -67,6 +74,7 @@ def _adapter_listing(model: ServedModel, name: str, view: AdapterView) -> JsonOb
     return _model_listing(model) | {"id": f"{model.name}:{name}", "parent": model.name, "version": view.version}
 
 
-def _adapter_listings(model: ServedModel) -> list[JsonObject]:
+def _adapter_listings(model: ServedModel, caller: Caller) -> list[JsonObject]:
     views = model.adapters.views
-    return [_adapter_listing(model, name, views[name]) for name in model.adapters.usable_names()]
+    names = model.adapters.usable_names(partial(caller.may_use, model.name))
+    return [_adapter_listing(model, name, views[name]) for name in names]

@@ -11,6 +11,7 @@ from nemoserve_ray.ingress.models.names import ModelNames
 from nemoserve_ray.ingress.models.versions import ModelVersions
 from nemoserve_ray.ingress.openapi import STRING, DescribedRoute, RequestBody, object_with
 from nemoserve_ray.ingress.responses import ApiError
+from nemoserve_ray.ingress.teams.ticket import caller_of
 
 _PATH = "/v1/models/{model:path}"
 _PIN_BODY = RequestBody(object_with({"version": STRING}, required=["version"]))
@@ -19,7 +20,11 @@ _PIN_LIMITS = Limits(max_body_bytes=4096)
 
 def version_routes(names: ModelNames) -> list[DescribedRoute]:
     def versions_of(request: Request) -> ModelVersions:
-        return names.find_base(request.path_params["model"]).versions
+        caller = caller_of(request)
+        model = names.seen_by(caller).find_base(request.path_params["model"])
+        if request.method not in ("GET", "HEAD") and not caller.may_use(model.name):
+            raise ApiError(403, "not_allowed", f"The key {caller.name!r} manages only adapters of {model.name!r}.")
+        return model.versions
 
     async def list_versions(request: Request) -> Response:
         return _response(await versions_of(request).listing())

@@ -11,6 +11,7 @@ from nemoserve.json_types import JsonObject
 _PREFIX_CHARACTERS = 512
 _PREFIX_TOKENS = 128
 _SYSTEM_PROMPT_CHARACTERS = 16 * _PREFIX_CHARACTERS  # System prompts that agree this far count as the same.
+_BEFORE_THE_MESSAGES = ("tools", "system", "instructions")  # Chat templates put these into the system prompt.
 _SYSTEM_ROLES = ("system", "developer")
 
 
@@ -26,16 +27,15 @@ def prefixes_of(body: JsonObject) -> Prefixes:
     prompt = body.get("prompt")
     if isinstance(prompt, str | list):
         return _prefixes_of_prompt(prompt)
-    messages = body.get("messages")
-    if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
-        return _prefixes_of_chat(messages, body.get("tools"))
+    if messages := _messages_of(body):
+        return _prefixes_of_chat(messages, [body.get(key) for key in _BEFORE_THE_MESSAGES])
     return Prefixes()
 
 
 def opening_of(body: JsonObject) -> str | None:
     """A digest that is the same for every turn of a conversation. None if the request is not a chat."""
-    messages = body.get("messages")
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+    messages = _messages_of(body)
+    if not messages:
         return None
     first_turn = _index_of_first_turn(messages)
     return short_digest([message.get("content") for message in messages[first_turn : first_turn + 1]])
@@ -47,6 +47,14 @@ def short_digest(value: object) -> str:
     return hashlib.blake2b(data, digest_size=8).hexdigest()
 
 
+def _messages_of(body: JsonObject) -> list[JsonObject]:
+    """Those of OpenAI's chats and responses, and of Anthropic's messages."""
+    messages = body.get("messages") or body.get("input")
+    if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
+        return messages
+    return []
+
+
 def _prefixes_of_prompt(prompt: str | list[object]) -> Prefixes:
     length = _PREFIX_CHARACTERS if isinstance(prompt, str) else _PREFIX_TOKENS
     if len(prompt) < length:
@@ -54,10 +62,10 @@ def _prefixes_of_prompt(prompt: str | list[object]) -> Prefixes:
     return Prefixes((short_digest(prompt[:length]),))
 
 
-def _prefixes_of_chat(messages: list[JsonObject], tools: object) -> Prefixes:
+def _prefixes_of_chat(messages: list[JsonObject], preamble: object) -> Prefixes:
     first_turn = _index_of_first_turn(messages)
     turns = messages[first_turn:]
-    system_prompt = orjson.dumps([tools, messages[:first_turn]])  # Chat templates put the tools there too.
+    system_prompt = orjson.dumps([preamble, messages[:first_turn]])
     opening = orjson.dumps(turns[:1])
     digests = []
     if len(system_prompt) >= _PREFIX_CHARACTERS:

@@ -3,34 +3,26 @@
 import asyncio
 import logging
 import time
-from array import array
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
-from dataclasses import dataclass
+from http import HTTPStatus
 
 from starlette.types import Message, Send
 
-from nemoserve.engine.requests.asgi_call import CREATED
 from nemoserve.errors import ReplicaLostError, TurnedAwayError
 from nemoserve.json_types import JsonObject
-from nemoserve.protocol.calls import Call, Frame, ResponseHead, Resumption
+from nemoserve.protocol.calls import Call, Frame, ResponseHead
 from nemoserve_ray.ingress.models.names import Addressee
 from nemoserve_ray.ingress.responses import VERSION_HEADER, ApiError
 from nemoserve_ray.ingress.routing.prefixes import Prefixes, prefixes_of
+from nemoserve_ray.ingress.routing.sent_answer import SentAnswer
+from nemoserve_ray.ingress.teams.ticket import CLIENT_LEFT, Ticket
 
-_CLIENT_LEFT = 499  # The status that the metrics give such a request, as nginx does.
 _MAX_REFUSAL_BYTES_SHOWN = 500
 _MOST_EVICTIONS = 3
 _ASK_AGAIN_AFTER_S = 0.25
 
 logger = logging.getLogger("ray.serve")
-
-
-@dataclass
-class SharedVersion:
-    """Holds the calls that make up one client's request to one version of the model: that of the first to answer."""
-
-    version: str | None = None
 
 
 class Relay:
@@ -41,29 +33,26 @@ class Relay:
     """
 
     def __init__(
-        self,
-        addressee: Addressee,
-        call: Call,
-        body: JsonObject,
-        route: str | None = None,
-        shared_version: SharedVersion | None = None,
+        self, ticket: Ticket, addressee: Addressee, call: Call, body: JsonObject, route: str | None = None
     ) -> None:
-        """`body` is the call's body, parsed. `route` is what the metrics call the request, if not by its path."""
+        """`body` is the call's body, parsed. `route` is what the metrics call the request, if not by its path.
+
+        Several relays may share a ticket. They then all get the version of the model that answers first.
+        """
+        self._ticket = ticket
         self._addressee = addressee
         self._model = addressee.model
         self._call = call
         self._route = route or call.path
-        self._shared_version = shared_version
         # With one replica there is nothing to choose, and hashing the prompt would be wasted.
         self._prefixes = prefixes_of(body) if self._model.state.running > 1 else Prefixes()
         self._evictions = 0
         self._turned_away_by: set[str] = set()
         self._version_wanted_since: float | None = None
-        self._arrived_at = time.monotonic()
-        self._final_status = _CLIENT_LEFT  # Unless the answer ends, or an error comes first.
-        self._sent_head: ResponseHead | None = None  # Set once the client has had part of the answer.
-        self._sent_token_ids = array("i")
-        self._created_field = b""  # The stream's `"created":N`, which a replica that takes over must repeat.
+        self._final_status = CLIENT_LEFT  # Unless the answer ends, or an error comes first.
+        self._sent = SentAnswer()
+        self._prompt_tokens = 0  # This and the next are what the ticket has been charged.
+        self._output_tokens = 0
 
     async def respond(self, send: Send) -> None:
         """Send the answer as an HTTP response.
@@ -77,18 +66,22 @@ class Relay:
                         await send(_response_start(frame.head, frame))
                     await send({"type": "http.response.body", "body": frame.body, "more_body": not frame.last})
         except ApiError as error:
-            if self._sent_head is None:
+            if self._sent.head is None:
                 raise
-            await send({"type": "http.response.body", "body": error.event()})
+            await send({"type": "http.response.body", "body": error.event(self._call.path, self._sent.events)})
 
     async def frames(self) -> AsyncGenerator[Frame, None]:
         """The frames of one answer, however many replicas it takes."""
-        model, adapter_name = self._model, self._addressee.adapter
-        with self._counted_in_metrics(), model.queue.admit(for_base=adapter_name is None):
-            async with model.queue.using_adapter(adapter_name) as adapter:
-                adapter_version = adapter.version if adapter else None
-                key = model.key_chooser.key_for(adapter_version, self._prefixes, model.state.running)
-                call = self._call._replace(adapter=adapter, affinity=key, avoid=model.versions.replicas_to_avoid())
+        model, addressee = self._model, self._addressee
+        caller, queue = addressee.caller, model.queue
+        with self._counted_in_metrics(), queue.admit(caller, for_base=addressee.adapter is None):
+            using_adapter = queue.using_adapter(addressee.adapter, caller, addressee.shows_adapter)
+            async with using_adapter as adapter, queue.taking_turn(caller):
+                key = model.key_chooser.key_for(
+                    adapter.version if adapter else None, self._prefixes, model.state.running
+                )
+                avoid = model.versions.replicas_to_avoid()
+                call = self._call._replace(adapter=adapter, affinity=key, avoid=avoid, tenant=caller.tenant)
                 retries = 0
                 # One attempt is not a generator of its own, since every frame would pay for the extra layer.
                 while True:
@@ -96,8 +89,7 @@ class Relay:
                         async with aclosing(model.call_replica(call)) as frames:
                             frame = await self._first_frame(frames)
                             if self._is_of_another_version(frame):
-                                assert self._shared_version is not None
-                                call = call._replace(version=self._shared_version.version, avoid=())
+                                call = call._replace(version=self._ticket.version, avoid=())
                                 continue
                             while frame is not None:
                                 yield self._record_frame(frame)
@@ -119,6 +111,8 @@ class Relay:
             self._final_status = error.status if isinstance(error, ApiError) else 500
             raise
         finally:
+            if self._final_status != CLIENT_LEFT or self._ticket.status == HTTPStatus.OK:
+                self._ticket.status = self._final_status
             self._model.metrics.count_request(self._route, self._final_status)
             if self._addressee.alias and self._addressee.side:
                 self._model.metrics.count_alias_request(self._addressee.alias, self._addressee.side, self._final_status)
@@ -126,7 +120,11 @@ class Relay:
     async def _first_frame(self, frames: AsyncGenerator[Frame, None]) -> Frame | None:
         try:
             async with self._model.queue.waiting_for_replica():
-                return await anext(frames, None)
+                async for frame in frames:
+                    if frame.head:
+                        return frame
+                    self._charge(frame)
+                return None
         except asyncio.CancelledError:  # The client has left.
             self._model.queue.keep_waking()
             raise
@@ -134,7 +132,7 @@ class Relay:
     def _call_for_next_replica(self, call: Call, error: ReplicaLostError, retries: int) -> Call:
         """The call that retries or resumes the request. Raises if it can be neither."""
         model = self._model
-        head = self._sent_head
+        head = self._sent.head
         logger.warning("Request %s lost a replica of %r: %s.", call.request_id, model.name, error)
         if head is not None and head.not_resumable:
             raise _replica_lost_error(error, f"cannot be continued exactly, since {head.not_resumable}") from None
@@ -149,21 +147,19 @@ class Relay:
     def _call_that_resumes(self, call: Call, head: ResponseHead) -> Call:
         self._model.resumed += 1
         self._model.metrics.count_moved_request("resumed")
-        resumption = Resumption(list(self._sent_token_ids), head.engine_identity, self._created_field)
-        return call._replace(resumption=resumption, version=head.version, avoid=())
+        return call._replace(resumption=self._sent.resumption(head), version=head.version, avoid=())
 
     def _is_of_another_version(self, frame: Frame | None) -> bool:
-        shared = self._shared_version
-        if shared is None or frame is None or frame.head is None:
+        if frame is None or frame.head is None:
             return False
-        shared.version = shared.version or frame.head.version
-        return frame.head.version != shared.version
+        self._ticket.version = self._ticket.version or frame.head.version
+        return frame.head.version != self._ticket.version
 
     async def _call_after_being_turned_away(self, call: Call, refusal: TurnedAwayError) -> Call:
         """A replica is swapping its weights, or has other ones than the call needs. That uses up no retry."""
         if refusal.had_begun:
             self._evictions += 1
-            head = self._sent_head
+            head = self._sent.head
             if self._evictions > _MOST_EVICTIONS or (head and head.not_resumable):
                 raise _outlasted_swap_error()
             call = self._call_that_resumes(call, head) if head else call
@@ -189,17 +185,19 @@ class Relay:
 
     def _record_frame(self, frame: Frame) -> Frame:
         """Note what a frame gives the client, and return it as the client is to get it."""
-        if frame.token_ids and not self._sent_token_ids:
-            self._model.metrics.observe_first_token(time.monotonic() - self._arrived_at)
-        self._sent_token_ids.extend(frame.token_ids)
+        if frame.token_ids and self._ticket.first_token_s is None:
+            self._ticket.first_token_s = time.monotonic() - self._ticket.arrived_at
+            self._model.metrics.observe_first_token(self._ticket.first_token_s)
+        self._sent.add(frame)
+        self._charge(frame)
         if frame.last:
-            head = self._sent_head or frame.head
+            head = self._sent.head or frame.head
             if head:
                 self._final_status = head.status
         if frame.head is None:
             return frame
-        if self._sent_head is None:
-            self._record_first_head(frame.head, frame)
+        if self._sent.head is None:
+            self._record_first_head(frame.head)
             return frame
         # This replica has taken over. The client has a head already, and gets no second one.
         if frame.head.status != 200:
@@ -207,15 +205,19 @@ class Relay:
             raise ApiError(503, "replica_lost", f"The replica was lost, and another refused to continue: {cause}")
         return frame._replace(head=None)
 
-    def _record_first_head(self, head: ResponseHead, frame: Frame) -> None:
-        self._sent_head = head
+    def _charge(self, frame: Frame) -> None:
+        """A frame counts from the request's start, so what an earlier replica reported is not charged again."""
+        prompt = max(0, frame.prompt_tokens - self._prompt_tokens)
+        output = max(0, frame.output_tokens - self._output_tokens)
+        self._prompt_tokens += prompt
+        self._output_tokens += output
+        self._ticket.add_tokens(prompt, output)
+
+    def _record_first_head(self, head: ResponseHead) -> None:
+        self._sent.head = head
         if head.adapter_hit is not None:
             self._model.adapters.count_request(head.adapter_hit)
             self._model.metrics.count_adapter_request(head.adapter_hit)
-        if not frame.last:
-            created = CREATED.search(frame.body)
-            if created:
-                self._created_field = created[0]
 
 
 def _response_start(head: ResponseHead, first_frame: Frame) -> Message:

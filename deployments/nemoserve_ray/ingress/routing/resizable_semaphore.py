@@ -1,4 +1,4 @@
-"""A semaphore whose size can change, and which lets requests through in the order that they came."""
+"""A semaphore whose size can change, and whose waiting keys take turns. Each key's requests go in their order."""
 
 import asyncio
 from collections import deque
@@ -10,7 +10,7 @@ class ResizableSemaphore:
     def __init__(self) -> None:
         self._size: int | None = None
         self._acquired = 0
-        self._waiters: deque[asyncio.Future[None]] = deque()
+        self._waiters: dict[str, deque[asyncio.Future[None]]] = {}  # By key. The first has the next turn.
 
     def resize(self, size: int | None) -> None:
         """With None, there is no limit."""
@@ -24,17 +24,19 @@ class ResizableSemaphore:
         self._acquired += 1
         return True
 
-    async def acquire(self) -> None:
+    async def acquire(self, key: str = "") -> None:
         waiter = asyncio.get_running_loop().create_future()
-        self._waiters.append(waiter)
+        self._waiters.setdefault(key, deque()).append(waiter)
         self._wake_waiters()
         try:
             await waiter
         except asyncio.CancelledError:
             if not waiter.cancelled():  # It was given a place just as it was cancelled.
                 self.release()
-            elif waiter in self._waiters:
-                self._waiters.remove(waiter)
+            elif waiter in self._waiters.get(key, ()):
+                self._waiters[key].remove(waiter)
+                if not self._waiters[key]:
+                    del self._waiters[key]
             raise
 
     def release(self) -> None:
@@ -47,7 +49,11 @@ class ResizableSemaphore:
 
     def _wake_waiters(self) -> None:
         while self._waiters and not self._is_full:
-            waiter = self._waiters.popleft()
+            key = next(iter(self._waiters))
+            waiters = self._waiters.pop(key)
+            waiter = waiters.popleft()
+            if waiters:
+                self._waiters[key] = waiters
             if not waiter.cancelled():
                 self._acquired += 1
                 waiter.set_result(None)

@@ -13,7 +13,8 @@ from nemoserve_ray.ingress.bodies import decode_without_blocking, parse_json
 from nemoserve_ray.ingress.limits import read_body
 from nemoserve_ray.ingress.models.names import ModelNames
 from nemoserve_ray.ingress.openapi import DescribedRoute, RequestBody
-from nemoserve_ray.ingress.responses import MAX_NAME_SHOWN, ApiError, request_id_of
+from nemoserve_ray.ingress.responses import MAX_NAME_SHOWN, ApiError
+from nemoserve_ray.ingress.teams.ticket import ticket_of
 from nemoserve_ray.ingress.triton.errors import REQUEST_ERRORS, triton_error_body
 from nemoserve_ray.ingress.triton.model import TritonModel
 from nemoserve_ray.ingress.triton.schemas import GENERATE_BODY, INFER_BODY
@@ -33,7 +34,7 @@ def triton_routes(names: ModelNames, limits: Limits) -> list[DescribedRoute]:
         async def endpoint(request: Request) -> Response:
             name = request.path_params["model"]
             version = request.path_params.get("version", "")
-            return await handler(request, TritonModel(names, name, version, limits, request_id_of(request)))
+            return await handler(request, TritonModel(names, name, version, limits, ticket_of(request)))
 
         return [DescribedRoute(method, path + suffix, endpoint, summary, body) for path in _MODEL_PATHS]
 

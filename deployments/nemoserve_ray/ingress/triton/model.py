@@ -1,6 +1,5 @@
 """A model as Triton's clients see it, over HTTP and gRPC alike."""
 
-import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -18,7 +17,9 @@ from nemoserve.protocol.triton.tensors import InferRequest, TritonTensor
 from nemoserve_ray.ingress.limits import require_few_prompts
 from nemoserve_ray.ingress.models.names import ModelNames
 from nemoserve_ray.ingress.responses import VERSION_HEADER, ApiError
-from nemoserve_ray.ingress.routing.relay import Relay, SharedVersion
+from nemoserve_ray.ingress.routing.relay import Relay
+from nemoserve_ray.ingress.teams.expectations import expected_tokens
+from nemoserve_ray.ingress.teams.ticket import Ticket
 
 
 class TritonModel:
@@ -27,13 +28,13 @@ class TritonModel:
     Each row of the request's tensors becomes one OpenAI completion, with the same queue, routing and retries.
     """
 
-    def __init__(self, names: ModelNames, name: str, version: str, limits: Limits, request_id: str | None) -> None:
+    def __init__(self, names: ModelNames, name: str, version: str, limits: Limits, ticket: Ticket) -> None:
         self.limits = limits
-        self._request_id = request_id or uuid.uuid4().hex
-        self._addressee = names.find(name)
+        assert ticket.caller is not None
+        self._ticket = ticket
+        self._addressee = names.seen_by(ticket.caller).find(name)
         self._model, self._adapter_name = self._addressee.model, self._addressee.adapter
         self.name = self._addressee.name  # For an alias, the model that answers.
-        self._shared_version = SharedVersion()
         info = self._model.info
         self.settings = TritonSettings(**info.triton) if info else TritonSettings()
         if version and version != str(self.settings.version):
@@ -43,7 +44,7 @@ class TritonModel:
     @property
     def version_header(self) -> dict[str, str]:
         """It is empty until a row has answered."""
-        version = self._shared_version.version
+        version = self._ticket.version
         return {VERSION_HEADER: version} if version else {}
 
     @property
@@ -54,7 +55,7 @@ class TritonModel:
         if self._adapter_name is None:
             return True
         view = self._model.adapters.views.get(self._adapter_name)
-        return view is not None and view.usable
+        return view is not None and view.usable and self._addressee.shows_adapter(self._adapter_name)
 
     async def infer(
         self, request: InferRequest, *, streamed: bool
@@ -75,16 +76,21 @@ class TritonModel:
     async def _read_rows(self, request: InferRequest) -> list[Row]:
         model = self._model
         # Rows name adapters, so they can be read only once those are known. That wait takes a place in the queue.
-        with model.queue.admit():
+        with model.queue.admit(self._addressee.caller):
             await model.queue.until_adapter_is_decided(None)
         assert model.info is not None
-        rows = read_rows(request, model.info.lora_uids, model.adapters.views)
+        is_shown = self._addressee.shows_adapter
+        lora_uids = [name if is_shown(name) else None for name in model.info.lora_uids]
+        rows = read_rows(request, lora_uids, list(filter(is_shown, model.adapters.views)))
         require_few_prompts(len(rows), self.limits)
         if self._adapter_name is not None and any(row.adapter not in (None, self._adapter_name) for row in rows):
-            raise ArgumentError(f"{self.name} is an adapter already. Send lora_uids to {model.name}.")
+            raise ArgumentError(f"{self.name} is an adapter already. Send lora_uids to its base model.")
+        context = model.info.max_model_len
+        expected = (expected_tokens(row.sampling.request_fields(), len(row.prompt), context) for row in rows)
+        self._ticket.admit(self._addressee, sum(expected) if self._ticket.quota else 0)
         return rows
 
     def _relay_row(self, path: str, body: JsonObject, adapter_name: str | None) -> AsyncGenerator[Frame, None]:
-        call = Call(path, orjson.dumps(body | {"model": self._model.name}), self._request_id)
+        call = Call(path, orjson.dumps(body | {"model": self._model.name}), self._ticket.request_id)
         addressee = self._addressee._replace(adapter=adapter_name or self._adapter_name)
-        return Relay(addressee, call, body, "triton", self._shared_version).frames()
+        return Relay(self._ticket, addressee, call, body, "triton").frames()
