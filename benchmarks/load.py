@@ -48,11 +48,11 @@ def _text_of_choice(choice: JsonObject) -> str:
     return text or ""
 
 
-def session(base_url: str | None = None) -> aiohttp.ClientSession:
+def session(base_url: str | None = None, key: str = API_KEY) -> aiohttp.ClientSession:
     """A client that sends the API key, and opens as many connections as it is asked for."""
     return aiohttp.ClientSession(
         base_url,
-        headers={"Authorization": f"Bearer {API_KEY}", "Content-Type": "application/json"},
+        headers={"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(900),
     )

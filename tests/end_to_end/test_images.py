@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from nemoserve import convert
+from nemoserve.protocol.calls import CHAT_PATH, Call, Resumption
 from tests.support.references import load_in_transformers
 from tests.support.vision import QWEN_VL, write_image_processor
 
@@ -45,3 +47,34 @@ def test_an_image_gives_the_tokens_that_transformers_gives(cluster, tmp_path):
 
     assert response.status_code == 200, response.text
     assert response.json()["choices"][0]["token_ids"] == generated[0, inputs.input_ids.shape[1] :].tolist()
+
+    answer = response.json()["choices"][0]["message"]["content"]
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    blocks = [{"type": "image", "source": source}, content[1]]
+    message = cluster.http.post(
+        "/v1/messages", json=request | {"model": "seeing", "messages": [{"role": "user", "content": blocks}]}
+    )
+    assert message.json()["content"][0]["text"] == answer
+
+    def respond(image_url):
+        parts = [
+            {"type": "input_image", "image_url": image_url, "detail": "auto"},
+            {"type": "input_text", "text": "What?"},
+        ]
+        body = {
+            "model": "seeing",
+            "input": [{"role": "user", "content": parts}],
+            "max_output_tokens": 8,
+            "temperature": 0,
+        }
+        return cluster.http.post("/v1/responses", json=body)
+
+    assert respond(url).json()["output"][0]["content"][0]["text"] == answer
+    assert "allowed domains" in respond(f"{cluster.url}/health").text
+
+    body = json.dumps(request | {"model": "seeing", "stream": True, "return_token_ids": True}).encode()
+    token_ids = response.json()["choices"][0]["token_ids"]
+    frames = cluster.behind_ingress("seeing", "answer", Call(CHAT_PATH, body, "id"))
+    resumption = Resumption(token_ids[:3], frames[0].head.engine_identity, [1, 1, 1], events=4, ids=[])
+    frames = cluster.behind_ingress("seeing", "answer", Call(CHAT_PATH, body, "id", resumption=resumption))
+    assert [token for frame in frames for token in frame.token_ids] == token_ids[3:]

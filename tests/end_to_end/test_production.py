@@ -180,7 +180,7 @@ def test_schemathesis_finds_no_server_error_and_nothing_restarts(service, tmp_pa
     flags = "--checks not_a_server_error --phases fuzzing --mode all --max-examples 40 --seed 1 --request-timeout 300"
     command = [BIN / "schemathesis", "run", "openapi.json", "--url", service.url, *flags.split()]
     command += ["--header", f"Authorization: Bearer {ADMIN_KEY}", "--suppress-health-check", "all"]
-    command += ["--exclude-path", "/ready"]
+    command += ["--exclude-path-regex", "^/ready$|batch|responses|messages|scoring|invoc"]  # test_teams has the others.
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]
     assert int(re.search(r"(\d+) generated", result.stdout)[1]) > 300

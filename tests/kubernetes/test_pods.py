@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from nemoserve_ray.kubernetes.pods import ServiceOptions, head_pod
+from nemoserve_ray.kubernetes.settings import ManifestSettings
 from tests.kubernetes.manifests import EVERY_FLAG, container, groups_of, manifest, pods_of, write_config
 
 
@@ -42,3 +44,13 @@ def test_workers_get_the_resources(pods_with_every_flag):
 def test_of_the_workers_only_the_ingress_has_the_keys(tmp_path):
     groups = groups_of(manifest(write_config(tmp_path, ingress={"args": {"on_head": False}}, a={})))
     assert [name for name, group in groups.items() if "NEMOSERVE_API_KEYS" in json.dumps(group)] == ["ingress"]
+
+
+def test_the_head_reads_the_keys_file_from_a_folder_that_follows_the_secret():
+    head = head_pod(ManifestSettings(keys_secret="team-keys"), ServiceOptions({}, {}, 60))["spec"]
+    (container,) = head["containers"]
+    path = next(variable["value"] for variable in container["env"] if variable["name"] == "NEMOSERVE_KEYS_FILE")
+    (volume,) = (volume for volume in head["volumes"] if volume.get("secret", {}).get("secretName") == "team-keys")
+    (mount,) = (mount for mount in container["volumeMounts"] if mount["name"] == volume["name"])
+    assert path == f"{mount['mountPath']}/{volume['secret']['items'][0]['path']}"
+    assert "subPath" not in mount
