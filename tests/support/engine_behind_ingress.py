@@ -13,7 +13,8 @@ from nemoserve.engine.options import engine_spec
 from nemoserve.engine.requests.handler import RequestHandler
 from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.engine.startup import start_vllm_in_users_program
-from nemoserve.errors import ReplicaLostError
+from nemoserve.errors import RefusedError, ReplicaLostError
+from nemoserve_ray.ingress.responses import ApiError
 from nemoserve_ray.ingress.http_app import http_app
 from nemoserve_ray.ingress.models.served_model import ServedModel
 from tests.ingress.helpers import INFO, RUNNING, set_state
@@ -33,6 +34,14 @@ class Served:
         set_state(self.model, replace(RUNNING, info=replace(INFO, max_retries=1000)))
 
     async def _call_replica(self, call):
+        try:
+            async with aclosing(self._answer(call)) as frames:
+                async for frame in frames:
+                    yield frame
+        except RefusedError as error:
+            raise ApiError(error.status, error.code, error.message) from None
+
+    async def _answer(self, call):
         frames_left = self.die_after_frames
         async with aclosing(self._handler.answer(call._replace(adapter=self.adapter))) as frames:
             async for frame in frames:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
 
 _SCORE_BIAS = "score.bias"
+_SET_WITH_THE_KV_CACHE = ("kv_cache", "isa")  # A layer gets these after the model has loaded.
 
 
 def rebuild_model(worker: "Worker", folder: str) -> None:
@@ -21,7 +22,12 @@ def rebuild_model(worker: "Worker", folder: str) -> None:
 
     config, runner = worker.vllm_config, worker.model_runner
     layers = config.compilation_config.static_forward_context
-    kv_caches = {name: layer.kv_cache for name, layer in layers.items() if hasattr(layer, "kv_cache")}
+    kept = {
+        (name, attribute): getattr(layer, attribute)
+        for name, layer in layers.items()
+        for attribute in _SET_WITH_THE_KV_CACHE
+        if hasattr(layer, attribute)
+    }
     layers.clear()
     config.compilation_config.static_all_moe_layers.clear()
     runner.model = runner.lora_manager = None
@@ -29,8 +35,8 @@ def rebuild_model(worker: "Worker", folder: str) -> None:
     config.model_config.model = folder
     with set_current_vllm_config(config):
         runner.load_model()
-    for name, kv_cache in kv_caches.items():
-        layers[name].kv_cache = kv_cache
+    for (name, attribute), value in kept.items():
+        setattr(layers[name], attribute, value)
 
 
 def reload_in_place(worker: "Worker", folder: str) -> None:
