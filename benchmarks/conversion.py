@@ -33,8 +33,6 @@ CONVERSION_CASES: dict[str, Generate] = {
     "torch_dist, 2 GB embedding": partial(llama.generate, write=write_torch_dist, layers=1, vocabulary=512_000),
     MOE: qwen3_moe.generate,
     "per-rank, 3 GB": partial(llama.generate, write=write_per_rank, layers=31, packing="tar"),
-    "gzip, 0.3 GB": partial(llama.generate, write=write_zarr, layers=2, packing="gzip"),
-    "gzip, 1.2 GB": partial(llama.generate, write=write_zarr, layers=11, packing="gzip"),
 }
 PLANNING_CASES: dict[str, Generate] = {
     "DeepSeek V3, no save plans": partial(deepseek_v3.generate, save_plans=False),
@@ -65,9 +63,14 @@ class Comparison(NamedTuple):
         ]
 
 
-def compare_with_copy(command: list[str | Path], source: Path, output: Path, rounds: int, cold: bool) -> Comparison:
-    """Run the command and a `cp` of the source in turns. `output` is removed before each."""
-    commands: dict[str, list[str | Path]] = {"command": command, "cp": ["cp", "-r", "--reflink=never", source, output]}
+def compare_with_copy(
+    command: list[str | Path], source: Path, output: Path, rounds: int, cold: bool, peer: list[str | Path] | None = None
+) -> Comparison:
+    """Run the command and a `cp` of the source, or else `peer`, in turns. `output` is removed before each."""
+    commands: dict[str, list[str | Path]] = {
+        "command": command,
+        "cp": peer or ["cp", "-r", "--reflink=never", source, output],
+    }
     costs: dict[str, list[Cost]] = {name: [] for name in commands}
     for round_index in range(rounds):
         for name in alternating(commands, round_index):
@@ -119,6 +122,19 @@ def time_planning(names: list[str], folder: str | None, rounds: int, cold: bool)
     print_target(f"planning, under {PLANNING_TARGET_S} s", max(medians_s) < PLANNING_TARGET_S)
 
 
+def time_gzip(folder: str | None, rounds: int, cold: bool) -> None:
+    """`inspect` writes nothing, so the inflater beside it writes nothing either."""
+    print_heading("A gzipped archive of 1.2 GB", "Inflater, s", "nemoserve, s", "Ratio (range)", "Peak MB")
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        source = llama.generate(Path(scratch), write_zarr, layers=11, packing="gzip")
+        output = Path(scratch, "out")
+        for inflater in ("igzip", "pigz"):
+            for name, command, target in (("convert", [source, output], output), ("inspect", [source], "/dev/null")):
+                peer: list[str | Path] = ["sh", "-c", f'{inflater} -dc < "$0" > "$1"', source, target]
+                result = compare_with_copy([NEMOSERVE, name, *command], source, output, rounds, cold, peer)
+                print_row(f"`{name}`, to `{inflater} -d`", *result.cells())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
@@ -130,6 +146,8 @@ def main() -> None:
     options = parser.parse_args()
     if names := [name for name in CONVERSION_CASES if options.only in name]:
         time_conversions(names, options.folder, options.rounds, options.cold)
+    if options.only in "gzip":
+        time_gzip(options.folder, options.rounds, options.cold)
     if names := [name for name in PLANNING_CASES if options.only in name]:
         time_planning(names, options.folder, options.rounds, options.cold)
     print(f"\n`--help`: {median_seconds(NEMOSERVE, '--help', runs=5):.2f} s")

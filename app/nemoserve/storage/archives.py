@@ -10,10 +10,11 @@ import shutil
 import tarfile
 import tempfile
 import weakref
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, cast
+
+from isal import igzip_lib, igzip_threaded
 
 from nemoserve.errors import CheckpointError, OutputError
 from nemoserve.storage.blobs import MACOS_METADATA_PREFIX, Blob, Tree, read_exactly
@@ -50,7 +51,7 @@ def open_archive(blob: Blob, scratch: Path | None, needed: Callable[[str], bool]
         if is_gzipped(blob):
             return _open_gzipped(blob, scratch, needed)
         return _open_plain(blob)
-    except (tarfile.TarError, EOFError, RecursionError, ValueError, zlib.error, gzip.BadGzipFile) as error:
+    except (tarfile.TarError, EOFError, RecursionError, ValueError, igzip_lib.IsalError, gzip.BadGzipFile) as error:
         raise CheckpointError(
             f"{blob.name} is truncated, damaged or not a tar archive ({error}). Copy or download it again."
         ) from None
@@ -71,14 +72,15 @@ def _open_gzipped(blob: Blob, scratch: Path | None, needed: Callable[[str], bool
             return spool.inflate(archive, member, name)
         return Blob(name, member.size, _refuse_to_read_skipped_member)
 
-    with gzip.GzipFile(fileobj=blob.open(_COPY_BYTES)) as inflated:
-        tree = _list_members(blob.name, inflated, inflate_if_needed)
+    # ISA-L inflates several times as fast as zlib, and in a thread of its own, while this one writes.
+    with igzip_threaded.open(blob.open(_COPY_BYTES), block_size=_COPY_BYTES) as inflated:
+        tree = _list_members(blob.name, _ForwardFile(inflated), inflate_if_needed)
         while inflated.read(_COPY_BYTES):  # gzip checks its CRC at the very end.
             pass
         return tree
 
 
-def _list_members(archive_name: str, file: BinaryIO | gzip.GzipFile, member_blob: _MemberBlob) -> Tree:
+def _list_members(archive_name: str, file: "BinaryIO | _ForwardFile", member_blob: _MemberBlob) -> Tree:
     """Walk an untrusted archive once. A link to a file in the archive reads as that file."""
     guarded_file = _GuardedFile(file)
     archive = tarfile.TarFile(fileobj=cast(BinaryIO, guarded_file))
@@ -122,7 +124,7 @@ class _GuardedFile:
     Without the limit, `tarfile` would read an extended header of any size that the archive claims.
     """
 
-    def __init__(self, file: BinaryIO | gzip.GzipFile) -> None:
+    def __init__(self, file: "BinaryIO | _ForwardFile") -> None:
         self._file = file
         self.seek = file.seek
         self.tell = file.tell
@@ -134,6 +136,32 @@ class _GuardedFile:
             raise tarfile.ReadError(f"a header claims {size:,} bytes")
         self.last_read = bytes(self._file.read(size))
         return self.last_read
+
+
+class _ForwardFile:
+    """Gives a stream the one kind of seek that `tarfile` needs to walk an archive."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+        self._position = 0
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        self._position += len(data)
+        return data
+
+    def seek(self, position: int) -> int:
+        if position < self._position:
+            raise tarfile.ReadError("a header points backwards")
+        while self._position < position and self.read(min(position - self._position, _COPY_BYTES)):
+            pass
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def seekable(self) -> bool:
+        return True
 
 
 class _Spool:
