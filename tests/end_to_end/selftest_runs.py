@@ -25,6 +25,7 @@ CHECKS = [
     "triton",
     "resumption",
     "abort",
+    "swap",
     "batch",
     "cleanup",
 ]

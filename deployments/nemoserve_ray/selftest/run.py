@@ -10,6 +10,7 @@ import torch
 
 from nemoserve.config import Device, ModelArgs, parse
 from nemoserve.engine.devices import installed_device
+from nemoserve.engine.model_folder import prepare_folder
 from nemoserve.errors import ConfigError
 from nemoserve.json_types import JsonObject
 from nemoserve.versions import require_pinned_versions
@@ -52,6 +53,10 @@ def run_selftest(tp: int, pp: int, address: str, folder: Path, report: Report) -
         steps.run("triton", checks.triton, needs="start")
         steps.run("resumption", checks.resumption, needs="start")
         steps.run("abort", checks.abort, needs="start")  # After the others, which a failed abort would hold up.
+        if device == "neuron":
+            steps.skip("swap", "vLLM cannot swap weights on Neuron")
+        else:
+            steps.run("swap", run.swap, needs="start")
         steps.run("batch", run.batch, needs="devices")
     finally:
         steps.clean_up(run.clean_up)
@@ -131,6 +136,20 @@ class _Run:
         if used != self._report.nodes.keys():
             self._report.nodes = nodes.describe_nodes(used)
         return f"one replica, behind {'HAProxy and the ingress' if self.service.has_proxy else 'a private ingress'}"
+
+    def swap(self) -> str:
+        """Give the running replica other weights, as following a run does."""
+        later = Specimen(seed=1)
+        later.prompts = self.specimen.prompts  # So that the prefix cache has them from the earlier weights.
+        checkpoint = self._folder / "later.nemo"
+        later.save(checkpoint, self._folder / "unused.nemo")
+        self._mirror.send_to_head(checkpoint)
+        (head,) = nodes.nodes_with(nodes.HEAD)
+        args = self._model.model_copy(update={"checkpoint": str(checkpoint)})
+        folder = nodes.result_of(nodes.on_node(head, prepare_folder, args)).folder
+        self._mirror.spread_cache()
+        self.service.swap_weights(folder)
+        return Checks(self.service, later).tokens()
 
     def batch(self) -> str:
         self.service.close()  # The batch needs its devices.

@@ -17,6 +17,7 @@ from nemoserve.protocol.calls import EngineStats
 from nemoserve_ray import ray_internals
 from nemoserve_ray.applications import build_ingress, build_model_on
 from nemoserve_ray.model.deployment_info import REPLICA, SELFTEST_PREFIX, fault_key, start_key
+from nemoserve_ray.model.version_notes import Location
 from nemoserve_ray.selftest.client import Client
 from nemoserve_ray.selftest.engine import start_engine_in
 from nemoserve_ray.selftest.nodes import HEAD, nodes_with
@@ -94,6 +95,10 @@ class Service:
         replica = serve.get_deployment_handle(REPLICA, self.name)
         stats: EngineStats = replica.stats.remote().result(timeout_s=ANSWER_LIMIT_S)
         return stats.running + stats.waiting
+
+    def swap_weights(self, folder: Path) -> None:
+        replica = serve.get_deployment_handle(REPLICA, self.name)
+        replica.swap_weights.remote(Location(folder, None)).result(timeout_s=START_LIMIT_S)
 
     def _start_serve_with_proxy(self, key: str) -> int:
         port, *other_ports = _free_ports(1 + len(_PROXY_PORTS))

@@ -58,8 +58,8 @@ _LORA = {"target_modules": ["all"], "adapter_dim": ADAPTER_RANK, "alpha": ADAPTE
 
 
 class Specimen:
-    def __init__(self) -> None:
-        self._random = torch.Generator().manual_seed(_SEED)
+    def __init__(self, seed: int = _SEED) -> None:
+        self._random = torch.Generator().manual_seed(seed)
         self.base = ReferenceModel(self._weights(), LAYERS, KV_GROUPS, HEAD_SIZE)
         self.adapted = replace(self.base, adapter=self._adapter(), adapter_scale=ADAPTER_ALPHA / ADAPTER_RANK)
         # The longest crosses a block of the KV cache on every device.
