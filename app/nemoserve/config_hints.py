@@ -1,5 +1,7 @@
 """What a user most likely meant by a wrong key or value, where it is more than a misspelling."""
 
+import re
+
 from nemoserve.errors import did_you_mean
 
 # Each of our keys and values, with what vLLM, Ray Serve LLM, NeMo and common speech call it.
@@ -58,6 +60,13 @@ RESERVED_ENGINE_OPTIONS = {
     "tokenizer": "write `tokenizer` beside `checkpoint`",
 }
 
+# What pasting from a web page can leave in a line, as a pattern, and what to say about it.
+_PASTING_MISTAKES = {
+    "\u00a0": "has a no-break space; type a plain one in its place",
+    "^ *\t": "is indented with a tab; use spaces",
+    "^```": "is Markdown's code fence; remove it",
+}
+
 
 def our_name_for(word: str) -> str:
     """Translate a synonym, or a flag such as `--max-model-len`, into the name that a serve config uses."""
@@ -69,3 +78,13 @@ def likely_meant(word: str, known: list[str]) -> str:
     """Like `did_you_mean`, but a word of the same meaning is offered before one of a similar spelling."""
     our_name = our_name_for(word)
     return did_you_mean(our_name if our_name in known else word, known)
+
+
+def pasting_hint(content: bytes) -> str:
+    """Name the first line that pasting has damaged. YAML's message does not, and an editor hides spaces and tabs."""
+    for line_number, line in enumerate(content.decode("utf-8-sig", "replace").split("\n"), start=1):
+        without_comment = line.partition("#")[0]
+        for pattern, advice in _PASTING_MISTAKES.items():
+            if re.search(pattern, without_comment):
+                return f". Line {line_number} {advice}."
+    return ""

@@ -9,10 +9,12 @@ from typing import Annotated, Self
 import yaml
 from pydantic import Field, field_validator, model_validator
 
-from nemoserve.config import ADAPTER_NAME, ADAPTER_NAME_RULE, PositiveCount, Section, parse
+from nemoserve.config import PositiveCount, Section, parse
+from nemoserve.config_hints import pasting_hint
 from nemoserve.errors import ConfigError
 
 MAX_FILE_BYTES = 2**20  # As much as a Kubernetes Secret holds.
+_MAX_NAME_LENGTH = 128
 _YAML_NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -28,8 +30,11 @@ class KeyRights(Section):
     @field_validator("name")
     @classmethod
     def _require_plain_name(cls, name: str) -> str:
-        if not ADAPTER_NAME.fullmatch(name):
-            raise ValueError(ADAPTER_NAME_RULE)
+        # A colon ends the name in a cache's salt, and brackets mark the callers that have none.
+        if not (0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()) or ":" in name or name.startswith("("):
+            raise ValueError(
+                f"use up to {_MAX_NAME_LENGTH} characters on one line, with no `:`, and no `(` at the start"
+            )
         return name
 
 
@@ -119,9 +124,8 @@ def parse_keys(content: bytes, path: str) -> dict[str, KeyRights]:
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = f"has a mistake near line {mark.line + 1}" if mark else "is not YAML in UTF-8"
-        raise ConfigError(
-            f"The keys file {path} {cause}. Check its indentation, and that no field is repeated."
-        ) from None
+        advice = pasting_hint(content) or ". Check its indentation, and that no field is repeated."
+        raise ConfigError(f"The keys file {path} {cause}{advice}") from None
     if not isinstance(document, dict):
         raise ConfigError(f"The keys file {path} must have a list under `keys`. `nemoserve key NAME` prints an entry.")
     try:

@@ -64,7 +64,7 @@ class RequestMetrics:
         counter.inc(tags=self._tags | {"alias": label_of(alias), "side": label_of(side), "status": str(status)})
 
     def count_usage(self, key: str, status: int, prompt_tokens: int, output_tokens: int) -> None:
-        tags = self._tags | {"key": key}
+        tags = self._tags | {"key": label_of(key)}
         requests = _counter("key_requests", "Clients' requests by their key's name.", "key", "status")
         tokens = _counter("tokens", "Tokens by the name of the key that they were for.", "key", "kind")
         requests.inc(tags=tags | {"status": str(status)})

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from ray.serve.schema import ServeDeploySchema
 
 from nemoserve.config import ADMIN_KEYS, API_KEYS, IngressArgs, ModelArgs, parse, section_schema, unknown_key_message
-from nemoserve.config_hints import COMMON_ENGINE_OPTIONS, our_name_for
+from nemoserve.config_hints import COMMON_ENGINE_OPTIONS, our_name_for, pasting_hint
 from nemoserve.errors import ConfigError, did_you_mean
 from nemoserve.json_types import JsonObject
 from nemoserve_ray.model.deployment_info import builder_name
@@ -21,13 +21,6 @@ _INGRESS_BUILDER = "nemoserve_ray:build_ingress"
 _MODEL_BUILDER = "nemoserve_ray:build_model"
 # Serve puts the name into those of actors and log files.
 _MODEL_NAME = re.compile(r"[\w.-]+")
-
-# What pasting from a web page can leave in a line, as a pattern, and what to say about it.
-_PASTING_MISTAKES = {
-    "\u00a0": "has a no-break space; type a plain one in its place",
-    "^ *\t": "is indented with a tab; use spaces",
-    "^```": "is Markdown's code fence; remove it",
-}
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
@@ -59,21 +52,10 @@ def read_serve_config(path: str) -> JsonObject:
         raise ConfigError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (yaml.YAMLError, ValueError) as error:
         cause = " ".join(str(error).split())
-        raise ConfigError(f"{path} is not valid YAML: {cause}{_pasting_hint(path)}") from None
+        raise ConfigError(f"{path} is not valid YAML: {cause}{pasting_hint(Path(path).read_bytes())}") from None
     if not isinstance(config, dict):
         raise ConfigError(f"{path} must be a mapping with `applications`. Start from nemoserve's serve_config.yaml.")
     return config
-
-
-def _pasting_hint(path: str) -> str:
-    """Name the first line that pasting has damaged. YAML's message does not, and an editor hides spaces and tabs."""
-    lines = Path(path).read_text("utf-8-sig", "replace").split("\n")
-    for line_number, line in enumerate(lines, start=1):
-        without_comment = line.partition("#")[0]
-        for pattern, advice in _PASTING_MISTAKES.items():
-            if re.search(pattern, without_comment):
-                return f". Line {line_number} {advice}."
-    return ""
 
 
 def models_of(config: JsonObject, *, served: bool = True) -> dict[str, ModelArgs]:

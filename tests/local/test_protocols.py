@@ -113,7 +113,13 @@ TEXT = [
     (messages, {"max_tokens": 8}),
 ]
 TOOL_CALLS = [
-    (chat, {"tools": [{"type": "function", "function": TOOL | {"parameters": PLACE}}], "tool_choice": {"type": "function", "function": {"name": "weather"}}}),
+    (
+        chat,
+        {
+            "tools": [{"type": "function", "function": TOOL | {"parameters": PLACE}}],
+            "tool_choice": {"type": "function", "function": {"name": "weather"}},
+        },
+    ),
     (
         responses,
         {

@@ -14,9 +14,9 @@ from nemoserve.engine.requests.handler import RequestHandler
 from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.engine.startup import start_vllm_in_users_program
 from nemoserve.errors import RefusedError, ReplicaLostError
-from nemoserve_ray.ingress.responses import ApiError
 from nemoserve_ray.ingress.http_app import http_app
 from nemoserve_ray.ingress.models.served_model import ServedModel
+from nemoserve_ray.ingress.responses import ApiError
 from tests.ingress.helpers import INFO, RUNNING, set_state
 
 

@@ -13,4 +13,4 @@ def run(arguments: Namespace) -> None:
     name = parse(KeyRights, {"name": arguments.name}, "").name
     key = f"sk-{secrets.token_urlsafe(32)}"
     print(f"The key, which is not shown again:\n\n{key}\n\nIts entry, for the file that {KEYS_FILE} names:\n")
-    print(yaml.safe_dump({"keys": [{"name": name, "sha256": digest_of_key(key.encode())}]}), end="")
+    print(yaml.safe_dump({"keys": [{"name": name, "sha256": digest_of_key(key.encode())}]}, allow_unicode=True), end="")

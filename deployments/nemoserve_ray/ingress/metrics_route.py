@@ -70,7 +70,7 @@ class VisibleMetrics(Collector):
         labels = sample.labels
         model = labels.get("model") or labels.get("model_name")
         if self._only_key and "key" in labels:
-            return labels["key"] == self._only_key and (self._sees_every_model or model in self._known_models)
+            return labels["key"] == label_of(self._only_key) and (self._sees_every_model or model in self._known_models)
         if self._sees_every_model:
             return True
         return model in self._models and ("alias" not in labels or labels["alias"] in self._aliases)

@@ -51,6 +51,8 @@ def test_a_file_as_people_save_it_gives_the_same_keys(saved):
         (f"[{{name: a, key: {SECRET}, models: [x], models: [y]}}]", "repeated"),
         (f"[{{name: a, key: {SECRET}}}, {{name: b, key: {SECRET}}}]", "a and b have the same key"),
         ("[{name: a, key: x}, {name: a, key: y, admin: true}]", "differ only in their key"),
+        ("[{name: 'a:b', key: x}]", "no `:`"),
+        (f"\n\t- key: {SECRET}", "Line 2 is indented with a tab"),
         ("[{name: a}]", "either `key` or `sha256`"),
         ("", "keys: it must be a valid list"),
     ],
@@ -92,7 +94,7 @@ def test_a_misspelt_path_does_not_open_the_service(write_keys, host):
 
 
 def test_the_key_command_prints_a_key_and_an_entry_that_accepts_it(write_keys, capsys):
-    status, printed = run_cli(capsys, "key", "search")
+    status, printed = run_cli(capsys, "key", "recherché")
     (key,) = re.findall(r"sk-\S{40,}", printed)
     write_keys().write_text(printed[printed.index("keys:") :])
-    assert (status, name_of(Access(), key)) == (0, "search")
+    assert (status, name_of(Access(), key)) == (0, "recherché")
