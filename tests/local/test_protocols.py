@@ -58,7 +58,7 @@ def service(started):
 
 
 async def chat(service, **fields):
-    options = {"max_tokens": 48, "temperature": 0, "stream_options": {"include_usage": True}} | fields
+    options = {"max_tokens": 80, "temperature": 0, "stream_options": {"include_usage": True}} | fields
     async with service.openai.chat.completions.stream(model="m", messages=MESSAGES, **options) as stream:
         answer = await stream.get_final_completion()
     message = answer.choices[0].message
@@ -80,7 +80,7 @@ async def chat_cut_short(service, **fields):
 
 
 async def responses(service, **fields):
-    options = {"max_output_tokens": 48, "temperature": 0} | fields
+    options = {"max_output_tokens": 80, "temperature": 0} | fields
     events = [
         event
         async for event in await service.openai.responses.create(model="m", input=QUESTION, stream=True, **options)
@@ -98,7 +98,7 @@ async def responses(service, **fields):
 
 
 async def messages(service, **fields):
-    options = {"max_tokens": 48, "extra_body": {"temperature": 0}} | fields
+    options = {"max_tokens": 80, "extra_body": {"temperature": 0}} | fields
     async with service.anthropic.messages.stream(model="m", messages=MESSAGES, **options) as stream:
         answer = await stream.get_final_message()
     (block,) = answer.content
