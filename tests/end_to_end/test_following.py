@@ -115,7 +115,7 @@ def test_a_run_is_followed_under_load_through_bad_saves_a_kill_and_a_rollback(cl
         assert trainer.is_greedy_answer(step, PROMPT_IDS, list(token_ids)), step
         assert not trainer.is_greedy_answer(50, PROMPT_IDS, list(token_ids))
     assert {ask(cluster, "run").step for _ in range(8)} == {10}
-    assert versions(cluster, "run").keys() == {0, 10, 30, 35, 40, 50}  # Step 0 is next in line for a rollback.
+    assert versions(cluster, "run").keys() == {10, 30, 35, 40, 50}  # `keep` has dropped step 0, but not the pinned.
 
     assert run_cli(capsys, "pin", "run", "--off", "--url", cluster.url)[0] == 0
     assert_has_the_log_probabilities_of(cluster, trainer, 50)
