@@ -7,6 +7,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed-$(EXTRA)
 NEMO_CLIENTS := .venv/nemo-clients
 OTHER_CLIENTS := .venv/other-clients
+RUST_ROUTER := .venv/vllm-router
 TOOLS := .venv/tools
 FETCH := $(BIN)/python -c 'import sys, nemoserve.checkpoint.source as l; l.locate(sys.argv[1], accept_hugging_face=True)'
 # Ray and vLLM would listen on the machine's outer address, which only a cluster of several machines needs.
@@ -92,10 +93,15 @@ $(OTHER_CLIENTS)/installed: | install
 	$(BIN)/python -m uv pip install --quiet --python $(@D)/bin/python litellm langchain-openai 'lm-eval[api]' transformers
 	touch $@
 
-bench: test-model
+$(RUST_ROUTER)/installed: | install
+	$(BIN)/python -m uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/python -m uv pip install --quiet --python $(@D)/bin/python vllm-router==0.1.17
+	touch $@
+
+bench: test-model $(RUST_ROUTER)/installed
 	scripts/isolated $(BIN)/python -m benchmarks.serving $(ARGS)
 
-bench-adapters bench-batch bench-cold-start bench-fairness bench-following bench-ingress bench-model-class bench-routing bench-soak: test-model retrieval-models
+bench-adapters bench-batch bench-cold-start bench-fairness bench-fleet bench-following bench-ingress bench-model-class bench-routing bench-soak: test-model retrieval-models
 	scripts/isolated $(BIN)/python -m benchmarks.$(subst -,_,$(@:bench-%=%)) $(ARGS)
 
 bench-buckets: install $(TOOLS)/bin/s5cmd

@@ -12,23 +12,21 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import aiohttp
-from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
+from benchmarks.baseline_routing import AT_RANDOM, INGRESS_WITH_BASELINES
 from benchmarks.load import session
 from benchmarks.processes import resident_mb
+from benchmarks.random_adapters import RandomAdapters
 from benchmarks.rounds import alternating
-from benchmarks.service import Service, application, routed_by, serving
+from benchmarks.service import Service, application, serving
 from benchmarks.tables import median_and_range, print_heading, print_row
 from benchmarks.workloads import TINY
 from nemoserve.json_types import JsonObject
 from tests.support.ray_cluster import titled
 from tests.support.references import ZARR
-
-if TYPE_CHECKING:
-    from benchmarks.random_adapters import RandomAdapters
 
 CLIENTS = 32
 TOKENS = 64
@@ -36,16 +34,6 @@ PROMPT = ZARR.expected["prompts"][0]["input_ids"]
 
 Answers = dict[int, set[tuple[int, ...]]]
 """The different answers that each adapter gave, as token ids."""
-
-
-class RandomRouter(RequestRouter):
-    """The baseline, which takes no notice of where an adapter is loaded."""
-
-    async def choose_replicas(
-        self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
-    ) -> list[list[RunningReplica]]:
-        shuffled = random.sample(candidate_replicas, len(candidate_replicas))
-        return [[replica] for replica in shuffled]
 
 
 class Turn(NamedTuple):
@@ -106,7 +94,7 @@ def two_models(adapter_dir: Path, loaded: int) -> list[JsonObject]:
         "autoscaling": {"min_replicas": 2},
         "engine": {"max_cpu_loras": loaded},
     }
-    return [application("affinity", args), application("random", args, **routed_by("benchmarks.adapters:RandomRouter"))]
+    return [application("affinity", args), application(AT_RANDOM, args)]
 
 
 def time_first_tokens(traffic: Traffic) -> None:
@@ -128,7 +116,7 @@ def compare_throughput(traffic: Traffic, adapter_count: int, requests: int, roun
     ratios = []
     for round_index in range(rounds):
         zipf = rng.choices(range(adapter_count), popularity, k=requests)
-        loads = {"affinity": ("affinity", zipf), "one": ("affinity", [0] * requests), "random": ("random", zipf)}
+        loads = {"affinity": ("affinity", zipf), "one": ("affinity", [0] * requests), "random": (AT_RANDOM, zipf)}
         turns = {name: traffic.turn(*loads[name]) for name in alternating(loads, round_index)}
         baseline = turns["one"].tokens_a_second
         ratios.append(turns["affinity"].tokens_a_second / baseline)
@@ -139,7 +127,7 @@ def compare_throughput(traffic: Traffic, adapter_count: int, requests: int, roun
     print(f"\nMedian ratio to one adapter: {median_and_range(ratios)}")
 
 
-def check_answers(adapters: "RandomAdapters", answers: Answers) -> bool:
+def check_answers(adapters: RandomAdapters, answers: Answers) -> bool:
     """Whether every answer is that of the adapter that was asked, and not also that of the next one."""
     wrong = mistaken = 0
     for adapter, its_answers in answers.items():
@@ -152,9 +140,6 @@ def check_answers(adapters: "RandomAdapters", answers: Answers) -> bool:
 
 
 def main() -> None:
-    # The ingress imports this module for `RandomRouter`, and must not pay for torch.
-    from benchmarks.random_adapters import RandomAdapters
-
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--adapters", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=4)
@@ -167,8 +152,9 @@ def main() -> None:
         adapter_dir.mkdir()
         for adapter in range(options.adapters):
             adapters.write(adapter, adapter_dir)
-        with serving(*two_models(adapter_dir, options.loaded), RAY_OVERRIDE_RESOURCES='{"CPU": 4}') as service:
-            for model in ("affinity", "random"):
+        models = two_models(adapter_dir, options.loaded)
+        with serving(*models, ingress=INGRESS_WITH_BASELINES, RAY_OVERRIDE_RESOURCES='{"CPU": 4}') as service:
+            for model in ("affinity", AT_RANDOM):
                 service.wait_for_replicas(model, 2)
                 service.wait_until(model, lambda status: status["adapters"]["ready"] == options.adapters)
             traffic = Traffic(service)

@@ -3,10 +3,10 @@
 import statistics
 from pathlib import Path
 
-from benchmarks.three_servers import NEMOSERVE, RELAY
+from benchmarks.servers import NEMOSERVE, ROUTER
 
 # For each server: how far its bar is from the middle of a group, and its colour.
-BARS = {RELAY: (-0.2, "#aaaaaa"), NEMOSERVE: (0.2, "#2f7d32")}
+BARS = {ROUTER: (-0.2, "#aaaaaa"), NEMOSERVE: (0.2, "#2f7d32")}
 BAR_WIDTH = 0.38
 
 Ratios = dict[str, list[float]]

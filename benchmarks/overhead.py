@@ -1,4 +1,4 @@
-"""Where the three servers' differences come from: delay to the first token, and CPU at rest and for each request."""
+"""Where the servers' differences come from: delay to the first token, and CPU at rest and for each request."""
 
 import contextlib
 import random
@@ -13,15 +13,15 @@ import psutil
 from benchmarks.load import closed_loop
 from benchmarks.processes import cpu_seconds, with_descendants
 from benchmarks.rounds import alternating
+from benchmarks.servers import NEMOSERVE, ROUTER, VLLM, Load, Urls
 from benchmarks.tables import heading, row
-from benchmarks.three_servers import NEMOSERVE, RELAY, VLLM, Load, Urls
 from benchmarks.workloads import words
 
 PARTS = {  # A process belongs to the first of these that its command line matches.
     "Engine": "VLLM::",
     "vLLM's app": "api_server|:m:Replica",
     "Ingress": ":Ingress",
-    "HAProxy": "bin/haproxy",
+    "HAProxy or the router": "bin/haproxy|vllm.*router",
     "Client": "benchmarks",
     "The rest of Ray": "",
 }
@@ -30,7 +30,7 @@ PARTS = {  # A process belongs to the first of these that its command line match
 def added_to_first_token(urls: Urls, rounds: int = 60) -> str:
     """Single requests in turns, since the machine's speed drifts by more than the difference."""
     rng = random.Random(1)
-    added_ms: dict[str, list[float]] = {RELAY: [], NEMOSERVE: []}
+    added_ms: dict[str, list[float]] = {ROUTER: [], NEMOSERVE: []}
     for round_index in range(rounds):
         body = {"model": "m", "prompt": words(rng, 2)}
         first_token_s = {}
@@ -56,10 +56,10 @@ def cpu_percent_at_rest() -> float:
 def cpu_per_request(urls: Urls, load: Load, rounds: int) -> Iterator[str]:
     """Lines of a table: the milliseconds of CPU that a request costs in each part."""
     rng = random.Random(2)
-    used_s: dict[str, dict[str, float]] = {VLLM: defaultdict(float), NEMOSERVE: defaultdict(float)}
+    used_s: dict[str, dict[str, float]] = {server: defaultdict(float) for server in urls}
     for round_index in range(rounds):
         bodies = load.bodies(rng)
-        for server in alternating([NEMOSERVE, VLLM], round_index):
+        for server in alternating(urls, round_index):
             before_s = _cpu_seconds_by_part()
             used_s[server]["Wall"] += closed_loop(urls[server], bodies, load.tokens, load.clients).seconds
             after_s = _cpu_seconds_by_part()

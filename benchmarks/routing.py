@@ -14,20 +14,19 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import aiohttp
-from ray.serve._private.request_router import PowerOfTwoChoicesRequestRouter
-from ray.serve.request_router import PendingRequest
 
 from benchmarks.bare_vllm import spec_like_ours
+from benchmarks.baseline_routing import BY_LOAD, INGRESS_WITH_BASELINES
 from benchmarks.load import Stream, session, stream
 from benchmarks.rounds import alternating
-from benchmarks.service import application, routed_by, serving
+from benchmarks.service import application, serving
 from benchmarks.tables import median_and_range, print_heading, print_row
 from benchmarks.workloads import SMOL, words
 from nemoserve.config import ModelArgs
 from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.json_types import JsonObject
 
-MODELS = ("default", "ours")  # The same model twice, named for its router.
+MODELS = (BY_LOAD, "ours")  # The same model twice, named for its router.
 CLIENTS = 4
 ANSWER_TOKENS = 2
 CONVERSATIONS = 12
@@ -50,14 +49,6 @@ class Result(NamedTuple):
     first_token_s: float  # The median.
     whole_s: float
     hit_rate: float  # The share of requests that found a prefix in the KV cache.
-
-
-class ServesDefault(PowerOfTwoChoicesRequestRouter):
-    """Without our key, which it would take for a multiplexed model's and wait for a replica that has it."""
-
-    def _add_pending_request_to_indices(self, pending_request: PendingRequest) -> None:
-        pending_request.metadata.multiplexed_model_id = ""
-        super()._add_pending_request_to_indices(pending_request)
 
 
 def user_message(rng: random.Random, word_count: int) -> Message:
@@ -118,10 +109,10 @@ def compare_routers(url: str, make_traffic: Callable[[random.Random], Traffic], 
         for model in alternating(MODELS, round_index):
             rng = random.Random(f"{make_traffic.__name__} {round_index}")  # Both routers get the same chats.
             results[model].append(asyncio.run(talk(url, model, make_traffic(rng), rng)))
-    pairs = list(zip(results["ours"], results["default"], strict=True))
+    pairs = list(zip(results["ours"], results[BY_LOAD], strict=True))
     print_row(
         make_traffic.__name__.replace("_", " "),
-        summary(results["default"]),
+        summary(results[BY_LOAD]),
         summary(results["ours"]),
         median_and_range([ours.first_token_s / default.first_token_s for ours, default in pairs]),
         median_and_range([ours.whole_s / default.whole_s for ours, default in pairs]),
@@ -134,14 +125,14 @@ def two_models() -> list[JsonObject]:
     kv_cache_bytes = KV_CACHE_BLOCKS * BLOCK_TOKENS * shape.worker_kv_bytes_per_token(ModelArgs(**SMOL))
     engine = {"kv_cache_memory_bytes": kv_cache_bytes, "enable_prompt_tokens_details": True}
     args = SMOL | {"autoscaling": {"min_replicas": 2}, "engine": engine}
-    return [application("default", args, **routed_by("benchmarks.routing:ServesDefault")), application("ours", args)]
+    return [application(BY_LOAD, args), application("ours", args)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    with serving(*two_models(), RAY_OVERRIDE_RESOURCES='{"CPU": 4}') as service:
+    with serving(*two_models(), ingress=INGRESS_WITH_BASELINES, RAY_OVERRIDE_RESOURCES='{"CPU": 4}') as service:
         url = f"{service.url}/v1/chat/completions"
         warm_up = Traffic(nothing_shared(random.Random(-1)).openings[:CLIENTS])
         for model in MODELS:

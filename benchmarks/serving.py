@@ -1,4 +1,4 @@
-"""vLLM's own server, a plain Ray Serve relay and nemoserve, in turns on the same weights and engine options.
+"""vLLM's own server, vllm-router before it, and nemoserve, in turns on the same weights and engine options.
 
 scripts/isolated python -m benchmarks.serving [--rounds N] [--only TEXT] [--model CHECKPOINT] [--chart FILE]
 """
@@ -19,8 +19,8 @@ from benchmarks.chart import Ratios, draw
 from benchmarks.load import API_KEY, Stream, closed_loop
 from benchmarks.overhead import added_to_first_token, cpu_per_request, cpu_percent_at_rest
 from benchmarks.rounds import rotating
+from benchmarks.servers import NEMOSERVE, PROMPT_WORDS, VLLM, Load, Urls, all_servers
 from benchmarks.tables import median_and_range, p99, print_heading, print_row, ratios_of
-from benchmarks.three_servers import NEMOSERVE, PROMPT_WORDS, VLLM, Load, Urls, three_servers
 from benchmarks.workloads import SMOL, TINY
 from nemoserve.json_types import JsonObject
 
@@ -111,7 +111,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--only", default="", help="a part of a model's name")
-    parser.add_argument("--model", help="a larger one, of which three copies must fit on the device")
+    parser.add_argument("--model", help="a larger one, of which two copies must fit on the device")
     parser.add_argument("--chart", type=Path, default=Path(tempfile.gettempdir(), "nemoserve-throughput.png"))
     parser.add_argument("--cross-check", action="store_true", help="also run `vllm bench serve`")
     return parser.parse_args()
@@ -128,7 +128,7 @@ def main() -> None:
     print_heading("Load", "Server", "Tokens/s (range)", "Ratio (range)", *latency_columns)
     for model_index, (model, (model_args, loads)) in enumerate(models.items()):
         args = model_args | {"gpu_fraction": 0.3}
-        with three_servers(args) as urls:
+        with all_servers(args) as urls:
             for load in loads:
                 title = title_of(model, load)
                 ratios_by_load[title] = report(title, take_turns(urls, load, options.rounds))

@@ -6,7 +6,6 @@ from dataclasses import asdict
 
 import ray
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
 from nemoserve.config import KEYS_FILE, Device, IngressArgs, ModelArgs, parse
@@ -21,8 +20,7 @@ from nemoserve_ray import ray_internals
 from nemoserve_ray.cluster_probe import live_nodes
 from nemoserve_ray.ingress.access import is_loopback, problem_at_start
 from nemoserve_ray.ingress.deployment import Ingress
-from nemoserve_ray.ingress.models.serve_status import host_of
-from nemoserve_ray.ingress.routing.router import AffinityRouter
+from nemoserve_ray.ingress.models.cluster_report import host_of
 from nemoserve_ray.ingress.stand_in import refuse_to_start
 from nemoserve_ray.model.autoscaling import autoscaling_config, ingress_autoscaling
 from nemoserve_ray.model.converter import Converter
@@ -35,7 +33,7 @@ _INGRESS_DRAIN_S = 600
 _INGRESS_REQUESTS = 100_000  # Each model bounds its own queue.
 _CONVERTER_REQUESTS = 1000  # Each ingress keeps one open.
 _NO_ACCESS_LOG = {"enable_access_log": False}
-# Between deployments Serve carries 4 MB at most, which a batch of embeddings or an image passes.
+# Between deployments Serve carries 4 MB at most, which the list of many thousand adapters passes.
 _LARGE_MESSAGES = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30)}
 
 
@@ -114,15 +112,12 @@ def _bind_deployments(
         placement_group_bundles=placement.bundles,
         placement_group_strategy=placement.strategy,
         autoscaling_config=autoscaling_config(args, device),
-        # Requests beyond a batch wait in the ingress, where a new replica can still take them.
-        max_ongoing_requests=info.capacity + info.kept_for_base,
         graceful_shutdown_timeout_s=args.drain_timeout_s,
         health_check_period_s=2,
-        request_router_config=RequestRouterConfig(request_router_class=AffinityRouter),
         # In an update, Serve would wait for ever for a new replica that has no room to start beside the old one.
         max_surge_percent=1 if has_room_for_another else 0,
         logging_config=_NO_ACCESS_LOG,
-    ).bind(args, device, spec, info.build, model.record, starter)
+    ).bind(args, device, spec, info, model.record, starter)
     max_lora_rank = spec.options["max_lora_rank"] if args.has_adapters else None
     # The Converter is the root, since Serve gives a root ports and a draining period that a replica has no use for.
     return serve.deployment(

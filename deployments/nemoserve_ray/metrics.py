@@ -5,6 +5,7 @@ Counters start at zero, since a series that first appears at 1 would hide its fi
 """
 
 import string
+from collections import defaultdict
 from functools import cache
 from itertools import product
 from typing import Literal
@@ -16,6 +17,8 @@ from nemoserve.conversion.version_records import Version
 from nemoserve_ray import ray_internals
 
 _FIRST_TOKEN_BOUNDS_S = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300]
+
+_Series = tuple[Counter, *tuple[tuple[str, object], ...]]  # A counter, and its labels.
 
 
 def label_of(name: str) -> str:
@@ -45,6 +48,9 @@ class RequestMetrics:
     def __init__(self, model: str) -> None:
         self._tags = {"model": label_of(model)}
         self._requests = _counter("requests", "Requests by how they ended. 499: the client left.", "route", "status")
+        self._key_requests = _counter("key_requests", "Clients' requests by their key's name.", "key", "status")
+        self._tokens = _counter("tokens", "Tokens by the name of the key that they were for.", "key", "kind")
+        self._unsent: dict[_Series, int] = defaultdict(int)
         self._version: str | None = None
         self._shed = _counter("shed_requests", "Requests refused because the queue was full.")
         self._moved = _counter("resumptions", "Requests that moved after their replica was lost.", "kind")
@@ -57,20 +63,23 @@ class RequestMetrics:
 
     def count_request(self, route: str, status: int) -> None:
         """Count a request that has ended with this HTTP status."""
-        self._requests.inc(tags=self._tags | {"route": route, "status": str(status)})
+        self._unsent[self._requests, ("route", route), ("status", status)] += 1
 
     def count_alias_request(self, alias: str, side: str, status: int) -> None:
         counter = _counter("alias_requests", "Requests that named an alias.", "alias", "side", "status")
-        counter.inc(tags=self._tags | {"alias": label_of(alias), "side": label_of(side), "status": str(status)})
+        self._unsent[counter, ("alias", alias), ("side", side), ("status", status)] += 1
 
     def count_usage(self, key: str, status: int, prompt_tokens: int, output_tokens: int) -> None:
-        tags = self._tags | {"key": label_of(key)}
-        requests = _counter("key_requests", "Clients' requests by their key's name.", "key", "status")
-        tokens = _counter("tokens", "Tokens by the name of the key that they were for.", "key", "kind")
-        requests.inc(tags=tags | {"status": str(status)})
-        for kind, count in (("prompt", prompt_tokens), ("output", output_tokens)):
+        self._unsent[self._key_requests, ("key", key), ("status", status)] += 1
+        self._unsent[self._tokens, ("key", key), ("kind", "prompt")] += prompt_tokens
+        self._unsent[self._tokens, ("key", key), ("kind", "output")] += output_tokens
+
+    def send_counts(self) -> None:
+        """Call this about once a second. Ray's counters cost too much to be told of each request."""
+        unsent, self._unsent = self._unsent, defaultdict(int)
+        for (counter, *labels), count in unsent.items():
             if count:
-                tokens.inc(count, tags | {"kind": kind})
+                counter.inc(count, self._tags | {name: label_of(str(value)) for name, value in labels})
 
     def set_version(self, version: Version) -> None:
         gauge = _gauge("model_version", "1 for the version that is served.", "version")
@@ -85,13 +94,13 @@ class RequestMetrics:
         _first_token_histogram().observe(seconds, self._tags)
 
     def count_shed_request(self) -> None:
-        self._shed.inc(tags=self._tags)
+        self._unsent[(self._shed,)] += 1
 
     def count_moved_request(self, kind: Literal["retried", "resumed"]) -> None:
         self._moved.inc(tags=self._tags | {"kind": kind})
 
     def count_adapter_request(self, hit: bool) -> None:
-        self._adapters.inc(tags=self._tags | {"result": "hit" if hit else "miss"})
+        self._unsent[self._adapters, ("result", "hit" if hit else "miss")] += 1
 
     def set_gauges(self, *, can_answer: bool, replicas: int, in_flight: int, queued: float) -> None:
         self._set_gauge("model_ready", "1 if the model can answer, or is at zero replicas by choice.", can_answer)

@@ -5,10 +5,10 @@ import json
 import logging
 import traceback
 import uuid
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Mapping
 from contextvars import copy_context
 from dataclasses import replace
+from functools import partial
 from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,8 +20,9 @@ from nemoserve.json_types import JsonObject
 
 if TYPE_CHECKING:
     from ray.actor import ActorHandle
+    from ray.serve._private.common import DeploymentTargetInfo
+    from ray.serve._private.long_poll import LongPollClient
     from ray.serve.handle import DeploymentHandle, DeploymentResponse, DeploymentResponseGenerator
-    from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
     from ray.util.metrics import Counter
 
 _NOTES_NAMESPACE = "nemoserve"
@@ -87,22 +88,50 @@ def new_handle(application: str, deployment: str) -> "DeploymentHandle":
     return client.get_handle(deployment, application, check_exists=False)
 
 
-def learn_replicas_now(handle: "DeploymentHandle") -> None:
-    """Have a handle learn its replicas now. It would wait for its first call, when the controller may be away."""
-    handle._init_router()
+OnReplicas = Callable[[dict[str, JsonObject], bool], None]
+"""It gets the metadata of a deployment's running replicas by their ids, and False if Serve no longer starts any."""
 
 
-def knows_a_replica(handle: "DeploymentHandle") -> bool:
-    """A router drops a replica that it finds dead, without waiting for the controller to say so."""
-    router = handle._init_router()._asyncio_router.request_router
-    return router is not None and bool(router.curr_replicas)
+class ReplicaWatch:
+    """Has the controller push its lists of replicas, as it does to Serve's routers, with one call for all of them."""
+
+    def __init__(self, deployment: str) -> None:
+        self._deployment = deployment
+        self._listeners: Mapping[str, OnReplicas] = {}
+        self._client: LongPollClient | None = None
+
+    def follow(self, listeners: Mapping[str, OnReplicas]) -> None:
+        """`listeners` are by application. Call this again from time to time, since a client may stop by itself."""
+        from ray.serve._private.common import DeploymentID
+        from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
+
+        if self._client and self._client.is_running and listeners == self._listeners:
+            return
+        if self._client:  # It would ask for a further key only after its present call, which may last a minute.
+            self._client.stop()
+        self._listeners, self._client = listeners, None
+        callbacks = {
+            (LongPollNamespace.DEPLOYMENT_TARGETS, DeploymentID(self._deployment, name)): partial(_pass_on, listener)
+            for name, listener in listeners.items()
+        }
+        if callbacks:
+            self._client = LongPollClient(_controller(), callbacks, asyncio.get_running_loop(), "nemoserve-ingress")
 
 
-def counted_as_queued(handle: "DeploymentHandle") -> AbstractContextManager[None]:
-    """Serve scales on the requests in a handle's queue. This adds one that waits outside it."""
-    metrics = handle._init_router()._asyncio_router._metrics_manager
-    queued: AbstractContextManager[None] = metrics.wrap_queued_request(is_retry=True, num_curr_replicas=1)
-    return queued
+def _pass_on(listener: OnReplicas, targets: "DeploymentTargetInfo") -> None:
+    metadata = {replica.replica_id.unique_id: replica.replica_metadata for replica in targets.running_replicas}
+    listener(metadata, targets.is_available)
+
+
+def report_load(handle: "DeploymentHandle", requests: int, *, at_once: bool) -> None:
+    """Serve scales on the requests of its handles. Ours pass through none, so they are given as one handle's queue."""
+    router = handle._init_router()._asyncio_router
+    metrics = router._metrics_manager
+    is_new_demand = requests and not metrics.num_queued_requests
+    metrics.num_queued_requests = requests
+    if at_once and is_new_demand and metrics.autoscaling_config:
+        router._event_loop.call_soon_threadsafe(metrics._add_autoscaling_metrics_point)
+        router._event_loop.call_soon_threadsafe(metrics.push_autoscaling_metrics_to_controller)
 
 
 def has_replicas_named(deployment: str) -> bool:
@@ -124,37 +153,6 @@ def call_with_own_request_id(
     context = copy_context()
     context.run(_serve_request_context.set, request_context)
     return context.run(handle.remote, *arguments)
-
-
-def forget_requests_by_key(router: "RequestRouter") -> None:
-    """A router files each request that has a key, body and all, and only Serve's own multiplexing takes it out."""
-    router._pending_requests_by_model_id.clear()
-
-
-def back_off_between_tries(pending_request: "PendingRequest") -> None:
-    """Without this flag, which Serve's own routers set, Serve spins while every replica is full."""
-    pending_request.routing_context.should_backoff = True
-
-
-async def hang_up_when_dead(replica: "RunningReplica") -> None:
-    """Cancel the calls to a replica that has left its router, once Ray says that it is dead.
-
-    Serve's gRPC channels have no keep-alive, so a call to a node that lost power would wait for ever.
-    """
-    while True:
-        try:
-            with suppress(ray.exceptions.ActorUnavailableError):
-                await replica._actor_handle.__ray_ready__.remote()
-        except ray.exceptions.ActorDiedError:
-            break
-        await asyncio.sleep(1)
-    if replica._channel is not None:
-        await replica._channel.close(grace=2)  # A replica that was drained may have a last frame on the way.
-
-
-def died_before_accepting(error: RuntimeError) -> bool:
-    """Serve routes round a dead replica, but has only this error for one that dies just as it is called."""
-    return str(error).startswith("Unexpected error (StatusCode.")
 
 
 def count_unplaced(replica_ids: list[str]) -> int:

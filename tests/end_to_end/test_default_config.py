@@ -277,7 +277,7 @@ def test_a_stream_resumes_exactly_from_any_token(service, path, fields, must_sho
     def frames_and_events(resumption=None, **extra):
         body = fields | {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}} | extra
         call = Call(path, json.dumps(body).encode(), "id", resumption=resumption)
-        frames = service.behind_ingress(body["model"], "answer", call)
+        frames = service.frames_of(body["model"], call)
         answer = b"".join(frame.body for frame in frames).decode()
         return frames, list(events(answer.splitlines()))
 

@@ -74,7 +74,7 @@ def test_an_image_gives_the_tokens_that_transformers_gives(cluster, tmp_path):
 
     body = json.dumps(request | {"model": "seeing", "stream": True, "return_token_ids": True}).encode()
     token_ids = response.json()["choices"][0]["token_ids"]
-    frames = cluster.behind_ingress("seeing", "answer", Call(CHAT_PATH, body, "id"))
+    frames = cluster.frames_of("seeing", Call(CHAT_PATH, body, "id"))
     resumption = Resumption(token_ids[:3], frames[0].head.engine_identity, [1, 1, 1], events=4, ids=[])
-    frames = cluster.behind_ingress("seeing", "answer", Call(CHAT_PATH, body, "id", resumption=resumption))
+    frames = cluster.frames_of("seeing", Call(CHAT_PATH, body, "id", resumption=resumption))
     assert [token for frame in frames for token in frame.token_ids] == token_ids[3:]

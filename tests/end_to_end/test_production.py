@@ -139,6 +139,15 @@ def test_what_listens_beyond_loopback_wants_a_key_or_rays_token(service):
         assert statuses != {grpc.StatusCode.UNIMPLEMENTED}, port
 
 
+def test_a_replicas_channel_is_on_loopback_and_hangs_up_on_a_stranger(service):
+    address = service.channel_address("atlas")
+    assert is_loopback(address.host)
+    assert (address.host, address.port) in listening(*titled(service.process, "ray::ServeReplica:atlas:Replica"))
+    with socket.create_connection((address.host, address.port), PATIENCE_S) as stranger:
+        stranger.sendall(bytes(len(address.password)))
+        assert stranger.recv(100) == b""
+
+
 def test_vllms_other_routes_are_refused_by_the_ingress(service):
     for path in ("/v1/load_lora_adapter", "/sleep", "/collective_rpc", "/scale_elastic_ep", "/invocations"):
         refusal = service.http.post(path, json={"model": "atlas", "prompt": "a"})

@@ -122,7 +122,7 @@ def test_a_limit_holds_for_both_ingresses_together(service):
         responses = list(pool.map(lambda _: post(service, "limited", "/tokenize", prompt="a"), range(300)))
     assert 90 <= sum(response.status_code == 200 for response in responses) <= 110
     assert {response.status_code for response in responses} == {200, 429}
-    assert len({path for path in request_logs() if '"limited"' in path.read_text()}) == 2
+    wait_for(lambda: sum('"limited"' in path.read_text() for path in request_logs()) == 2, timeout=30)
 
 
 def request_logs():

@@ -28,6 +28,7 @@ def handler(engine):
 def endless_join_interval(monkeypatch):
     """Only the frames that never wait are sent."""
     monkeypatch.setattr(asgi_call, "JOIN_INTERVAL_S", 10**6)
+    monkeypatch.setattr(asgi_call, "MANY_CALLS", 0)
 
 
 def gated_stream(gate):
@@ -43,6 +44,16 @@ async def test_the_first_text_and_the_end_never_wait(engine, handler, endless_jo
     assert last_frame.token_ids == [4, 5, 6, 7]
     assert last_frame.last
     assert engine.generating == 0
+
+
+async def test_with_few_streams_no_event_waits(handler, monkeypatch):
+    monkeypatch.setattr(asgi_call, "JOIN_INTERVAL_S", 10**6)
+    call = Call("/v1/completions", b'{"stream": true, "max_tokens": 9999}', "id")
+    async with aclosing(handler.answer(call)) as frames:
+        await anext(frames)
+        assert asgi_call.join_interval_s() == 0
+        monkeypatch.setattr(asgi_call, "MANY_CALLS", 1)
+        assert asgi_call.join_interval_s() == 10**6
 
 
 async def test_a_client_that_leaves_aborts_its_request(engine, handler, endless_join_interval, tmp_path):

@@ -42,12 +42,8 @@ ONLY_WITH_SCALE_OUT = ("/render", "/derender", "/inference/v1/")  # They are for
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def started():
     engine = {"enable_auto_tool_choice": True, "tool_call_parser": "hermes"}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(asgi_call, "JOIN_INTERVAL_S", 0)  # So that a replica can be lost after any token.
-        async with served(
-            checkpoint="HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=512, engine=engine
-        ) as service:
-            yield service
+    async with served(checkpoint="HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=512, engine=engine) as service:
+        yield service
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import pytest
 
 from nemoserve.checkpoint.source import locate
 from nemoserve.engine import parsers
-from nemoserve.engine.requests import asgi_call
 from tests.engine.test_parsers import JSON_CALLS
 from tests.support.engine_behind_ingress import served
 from tests.support.references import ATLAS, Reference, read_json
@@ -40,7 +39,6 @@ async def test_the_model_and_its_adapter_answer_alike_in_each_protocol():
 
 async def test_parsers_are_found_and_a_schema_resumes_after_the_reasoning(tmp_path, monkeypatch):
     """SmolLM2 is given the marks and a template of Qwen3's kind, and is pushed to end its reasoning by a bias."""
-    monkeypatch.setattr(asgi_call, "JOIN_INTERVAL_S", 0)
     folder = shutil.copytree(locate(SMOL, accept_hugging_face=True).name, tmp_path / "model")
     for name in ("tokenizer.json", "tokenizer_config.json", "vocab.json"):
         text = (folder / name).read_text().replace("<repo_name>", "<think>").replace("<reponame>", "</think>")

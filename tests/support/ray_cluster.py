@@ -4,6 +4,7 @@
 an `Endpoint`, which is a client of the service. Ray and Serve use fixed ports, so only one may be alive at a time.
 """
 
+import asyncio
 import contextlib
 import json
 import multiprocessing
@@ -23,7 +24,9 @@ import ray
 import yaml
 from ray.cluster_utils import Cluster
 
+from nemoserve_ray.channel.messages import ChannelAddress
 from nemoserve_ray.serve_switches import LOCAL_SERVE_SWITCHES
+from tests.support.channels import all_frames, connected
 from tests.support.references import ATLAS, ROOT
 
 BIN = Path(sys.executable).parent
@@ -107,10 +110,7 @@ def _call_replica(address, model, method, *arguments):
     from ray import serve
 
     ray.init(address, log_to_driver=False, ignore_reinit_error=True)
-    streams = method == "answer"
-    handle = serve.get_deployment_handle("Replica", model).options(method_name=method, stream=streams)
-    response = handle.remote(*arguments)
-    return list(response) if streams else response.result()
+    return serve.get_deployment_handle("Replica", model).options(method_name=method).remote(*arguments).result()
 
 
 class Endpoint:
@@ -130,6 +130,18 @@ class Endpoint:
     def behind_ingress(self, model, method, *arguments):
         """Call a method of one of the model's Replicas directly, through a Serve handle."""
         return self._handle_process.submit(_call_replica, self.ray_address, model, method, *arguments).result()
+
+    def channel_address(self, model):
+        return ChannelAddress(**self.behind_ingress(model, "record_replica_metadata"))
+
+    def frames_of(self, model, call):
+        """Send a call to one of the model's Replicas as an ingress would, and return the frames of its answer."""
+
+        async def frames():
+            async with connected(self.channel_address(model)) as channel:
+                return await all_frames(channel.call(call))
+
+        return asyncio.run(frames())
 
     def models(self):
         """Each model's entry in `/status`. Empty while the service does not answer."""

@@ -77,9 +77,7 @@ class Call(NamedTuple):
     adapter: AdapterRef | None = None  # None for the base model.
     affinity: str = ""  # The key by which the ingress chooses a replica, so that similar calls meet on the same one.
     version: str | None = None  # Set if only this version of the model may answer.
-    avoid: tuple[
-        str, ...
-    ] = ()  # Replicas that have turned requests away. The call goes to one only if there is no other.
+    avoid: tuple[str, ...] = ()  # Replicas that have turned requests away. One gets it only if there is no other.
     tenant: Tenant | None = None  # Set by the ingress, which then also gets frames that only report usage.
 
 
@@ -119,6 +117,18 @@ class EngineStats(NamedTuple):
     running: int = 0  # Requests in the current batch.
     waiting: int = 0  # Requests in vLLM's queue.
     kv_cache_usage: float = 0.0  # From 0 to 1.
+
+
+def joined(frames: Sequence[Frame]) -> Frame:
+    """One frame that says what these successive ones do."""
+    return frames[-1]._replace(
+        head=next((frame.head for frame in frames if frame.head), None),
+        body=b"".join(frame.body for frame in frames),
+        token_ids=[token for frame in frames for token in frame.token_ids],
+        output_sizes=[size for frame in frames for size in frame.output_sizes],
+        events=sum(frame.events for frame in frames),
+        ids=[event_id for frame in frames for event_id in frame.ids],
+    )
 
 
 async def whole_answer(frames: AsyncGenerator[Frame, None]) -> tuple[int, bytes]:

@@ -20,7 +20,7 @@ from nemoserve_ray.ingress.http_app import http_app
 from nemoserve_ray.ingress.models.announcer import Announcer
 from nemoserve_ray.ingress.models.names import ModelNames
 from nemoserve_ray.ingress.models.serve_status import REFRESH_INTERVAL_S, ServeStatusReader
-from nemoserve_ray.ingress.teams.ticket import log_requests_to
+from nemoserve_ray.ingress.teams.request_log import request_log
 from nemoserve_ray.ingress.triton.grpc_service import TritonService
 
 _STDOUT = 1
@@ -35,12 +35,13 @@ class Ingress(TritonService):
     async def __init__(self, args: IngressArgs) -> None:  # type: ignore[misc]  # Serve awaits it.
         ray_internals.keep_warnings_in_serve_log()
         own_id = serve.get_replica_context().replica_id.unique_id
-        log_requests_to(ray_internals.log_folder() / "serve" / f"requests_{own_id}.jsonl")
+        request_log.open(ray_internals.log_folder() / "serve" / f"requests_{own_id}.jsonl")
         self._args = args
         self._status_reader = ServeStatusReader(own_id)
         self.quotas = self._status_reader.quotas
         self.names = ModelNames(self._status_reader.models, args.aliases)
         await self._status_reader.refresh()
+        await self._status_reader.exchange_counts()
         try:
             warnings = warnings_at_start(args, self._status_reader.host)
         except ConfigError as error:  # The builder found keys, but on another node.
@@ -58,12 +59,17 @@ class Ingress(TritonService):
             _repeat(self._status_reader.exchange_counts, "hears from the other ingress replicas"),
             _repeat(self._reload_keys, "reads the keys file"),
             _repeat(self._tick, "ends overdue waits"),
+            _repeat(request_log.write, "writes the log of requests"),
             _repeat(self._report, "writes to the terminal and the log"),
         ]
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         """Serve calls this after `__init__`, for the app that answers HTTP requests."""
         return http_app(self._status_reader.models, self._args, self.access, self.quotas, self._status_reader.overview)
+
+    async def __del__(self) -> None:
+        """Serve awaits this once the last request has ended."""
+        await request_log.write()
 
     async def _reload_keys(self) -> None:
         if self.access.key_ring.path:

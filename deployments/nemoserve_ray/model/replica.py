@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack
 
 import ray
 from ray import serve
@@ -19,8 +19,9 @@ from nemoserve.following.identity import lineage_of
 from nemoserve.json_types import JsonObject
 from nemoserve.protocol.calls import Call, EngineStats, Frame
 from nemoserve_ray import ray_internals
+from nemoserve_ray.channel.replica_end import ChannelServer
 from nemoserve_ray.model import group_nodes
-from nemoserve_ray.model.deployment_info import error_note, fault_key, start_key
+from nemoserve_ray.model.deployment_info import DeploymentInfo, error_note, fault_key, start_key
 from nemoserve_ray.model.engine_actor import EngineActor
 from nemoserve_ray.model.version_notes import Location
 from nemoserve_ray.model.weight_swapper import WeightSwapper, first_bulletin
@@ -31,14 +32,16 @@ logger = logging.getLogger("ray.serve")
 
 
 class Replica(EngineActor):
-    """The Serve deployment. The ingress sends requests to `answer`."""
+    """The Serve deployment. Requests come over its channels, and not through Serve."""
+
+    _channels: ChannelServer | None = None  # None until the engine has started.
 
     async def __init__(  # type: ignore[misc]  # Serve awaits it.
         self,
         args: ModelArgs,
         device: Device,
         spec: EngineSpec,
-        build: str,
+        info: DeploymentInfo,
         record: VersionRecord,
         starter: EngineStarter,
     ) -> None:
@@ -46,7 +49,7 @@ class Replica(EngineActor):
         context = serve.get_replica_context()
         name, own_id = context.app_name, context.replica_id.unique_id
         super().__init__(args, device, log_name=own_id)
-        self._build = build
+        self._build = build = info.build
         self._spec = spec
         try:
             if args.follow:
@@ -66,11 +69,18 @@ class Replica(EngineActor):
         ray_internals.write_note(start_key(build), None)
         self._own_node = ray.get_runtime_context().get_node_id()
         self._other_nodes = group_nodes.node_ids() - {self._own_node}
+        # Requests beyond a batch wait in the ingress, where a new replica can still take them.
+        channels = ChannelServer(self.answer, capacity=info.capacity + info.kept_for_base)
+        await channels.start(ray.util.get_node_ip_address())
+        self._channels = channels
 
-    async def answer(self, call: Call) -> AsyncGenerator[Frame, None]:
-        async with aclosing(self._gate.answer(call, super().answer)) as frames:
-            async for frame in frames:
-                yield frame
+    async def record_replica_metadata(self) -> JsonObject:
+        """Serve asks for this once, and passes it on to the ingresses."""
+        assert self._channels is not None
+        return self._channels.address._asdict()
+
+    def answer(self, call: Call) -> AsyncGenerator[Frame, None]:
+        return self._gate.answer(call, super().answer)
 
     async def fetch_model(self, location: Location) -> AsyncExitStack:
         return await self._hold_model(self._spec.with_weights(*location))
@@ -106,7 +116,9 @@ class Replica(EngineActor):
         return await self.engine.loaded_adapters()
 
     async def __del__(self) -> None:
-        """Serve awaits this when it stops the replica."""
+        """Serve awaits this when it stops the replica, for `drain_timeout_s` at most."""
+        if self._channels:
+            await self._channels.drain()
         await self.stop_engine()
 
     def _report_outage(self, message: str) -> None:

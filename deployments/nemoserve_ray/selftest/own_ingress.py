@@ -52,10 +52,12 @@ class _Ingress:
         self._refresh_task.cancel()
         self._server.should_exit = True
         await self._server_task
+        self._status_reader.close()
 
     async def _keep_refreshing(self) -> None:
         while True:
             await self._status_reader.refresh()
+            await self._status_reader.exchange_counts()
             self._status_reader.tick()
             await asyncio.sleep(REFRESH_INTERVAL_S)
 

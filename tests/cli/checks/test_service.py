@@ -79,8 +79,9 @@ def test_the_default_config_has_all_its_switches(check):
     assert "controller_options" not in printed
 
 
-def test_a_number_of_replicas_that_serve_would_ignore_is_warned_of(check):
-    override = "    deployments: [{name: Replica, num_replicas: 2}]\n    route_prefix"
+@pytest.mark.parametrize("key", ["num_replicas", "max_ongoing_requests"])
+def test_a_setting_that_serve_would_ignore_is_warned_of(check, key):
+    override = f"    deployments: [{{name: Replica, {key}: 2}}]\n    route_prefix"
     status, printed = check(DEFAULT_CONFIG.replace("    route_prefix", override, 1))
     assert status == 0
-    assert "`num_replicas` has no effect on Replica" in printed
+    assert f"`{key}` has no effect on Replica" in printed

@@ -10,7 +10,6 @@ from nemoserve.engine.requests import gate as gate_module
 from nemoserve.engine.requests.gate import VersionGate
 from nemoserve.errors import ReplicaLostError
 from nemoserve_ray.ingress.models.served_model import ServedModel
-from nemoserve_ray.ingress.routing.affinity import ReplicaRanker, with_replicas_to_avoid
 from tests.ingress.helpers import INFO, RUNNING, client_of, complete, counting_replica, set_state
 from tests.support.fake_engine import counted
 from tests.support.ray_cluster import events, text_of
@@ -23,14 +22,14 @@ class Replicas:
         self.gates = {name: VersionGate(name, "old") for name in names}
         self.answered = []  # The replica and its version, for each call that was let in.
         self.asked_for = []
+        self.next_choices = iter(())
         self._go_on = tmp_path / "go on"
         model = ServedModel("m", self._call_replica, self._call_converter)
         set_state(model, replace(RUNNING, info=replace(INFO, follows=True)))
         self.client = client_of(model)
 
     async def _call_replica(self, call):
-        loads = {name: 10 * load for load, name in enumerate(self.gates)}
-        name = ReplicaRanker().rank(with_replicas_to_avoid(call.affinity, call.avoid), loads)[0]
+        name = next(self.next_choices, None) or min(self.gates, key=lambda name: name in call.avoid)
         gate = self.gates[name]
 
         def answer(call):
@@ -144,11 +143,10 @@ async def test_a_stream_whose_version_died_with_its_replica_has_another_take_it(
     assert replicas.answered[-1] == ("b", "old")
 
 
-async def test_the_rows_of_one_triton_request_get_one_version(tmp_path, monkeypatch):
+async def test_the_rows_of_one_triton_request_get_one_version(tmp_path):
     replicas = Replicas("ab", tmp_path)
     await replicas.swap("b")
-    rank, turns = ReplicaRanker.rank, iter("ab")
-    monkeypatch.setattr(ReplicaRanker, "rank", lambda *arguments: [next(turns, None) or rank(*arguments)[0]])
+    replicas.next_choices = iter("ab")
     prompts = {"name": "prompts", "datatype": "BYTES", "shape": [2, 1], "data": ["x", "y"]}
     response = await replicas.client.post("/v2/models/m/infer", json={"inputs": [prompts]})
     assert response.headers["x-model-version"] == "old"

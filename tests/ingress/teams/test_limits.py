@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import random
 from contextlib import suppress
 from types import SimpleNamespace
@@ -13,9 +12,9 @@ from nemoserve.engine.requests.tenants import Turns, cache_salt_for
 from nemoserve.keys import KeyRights
 from nemoserve.protocol.calls import Tenant
 from nemoserve_ray.ingress.responses import ApiError
-from nemoserve_ray.ingress.teams import allowance
+from nemoserve_ray.ingress.teams import allowance, ticket
 from nemoserve_ray.ingress.teams.quotas import Quotas
-from nemoserve_ray.ingress.teams.ticket import request_log
+from nemoserve_ray.ingress.teams.request_log import RequestLog
 from tests.ingress.helpers import client_of, complete, counting_replica, json_frame, let_tasks_run, served_model
 from tests.ingress.routing.test_relay import LostReplicas
 
@@ -137,15 +136,16 @@ def test_several_ingresses_together_keep_a_limit_to_a_tenth_in_any_minute(clock,
 
 
 async def test_a_resumed_stream_is_one_line_in_the_log_with_each_token_once(write_keys, tmp_path, monkeypatch):
-    lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    monkeypatch.setattr(request_log, "handlers", [handler])
+    request_log = RequestLog()
+    request_log.open(tmp_path / "requests.jsonl")
+    monkeypatch.setattr(ticket, "request_log", request_log)
     write_keys(team={})
     replicas = LostReplicas(tmp_path / "gate", losses=1)
     client = client_with_key("team", served_model(replicas.call_replica))
     await complete(client, prompt="a secret", stream=True, user=str(replicas.gate))
     await client.post("/v1/completions", json={"model": "m"}, headers={"x-api-key": "sk-wrong"})
+    await request_log.write()
+    lines = (tmp_path / "requests.jsonl").read_text().splitlines()
     resumed, refused = map(json.loads, lines)
     expected = {"key": "team", "model": "m", "status": 200, "prompt_tokens": len("a secret"), "output_tokens": 8}
     assert expected.items() <= resumed.items()

@@ -1,7 +1,7 @@
 """Passes one request through vLLM's ASGI app, with no socket, and gathers the answer into frames.
 
-A frame is a piece of the response together with the tokens that it accounts for. Each frame costs a hop to the
-ingress, so several events of a stream are joined into one. The first text and the end are never delayed.
+A frame is a piece of the response together with the tokens that it accounts for. Each frame costs the ingress a
+write to its client, so a busy engine joins several events of a stream into one. The first text and the end never wait.
 """
 
 import asyncio
@@ -15,9 +15,8 @@ from nemoserve.engine.requests.generation import Generation, current_generation
 from nemoserve.errors import ReplicaLostError
 from nemoserve.protocol.calls import Call, Frame, ResponseHead
 
-JOIN_INTERVAL_S = 0.05
-_MANY_CALLS = 32
-_VERY_MANY_CALLS = 256
+JOIN_INTERVAL_S = 0.045
+MANY_CALLS = 16  # With fewer, nothing is joined.
 # Beyond this the handler waits for a slow client, and vLLM merges the outputs that come meanwhile.
 MAX_BUFFERED_BYTES = 32 * 2**10
 _USAGE_REPORT_INTERVAL_S = 0.5  # While the client has had nothing, so that one who leaves is charged all the same.
@@ -27,15 +26,8 @@ _handler_tasks: set[asyncio.Task[None]] = set()
 
 
 def join_interval_s() -> float:
-    """Returns how long a stream's events are gathered for one frame.
-
-    That is longer with many streams, whose frames would otherwise take all the time of this process and of an ingress.
-    """
-    if len(_handler_tasks) < _MANY_CALLS:
-        return JOIN_INTERVAL_S
-    if len(_handler_tasks) < _VERY_MANY_CALLS:
-        return 2 * JOIN_INTERVAL_S
-    return 5 * JOIN_INTERVAL_S
+    """Returns how long a stream's events are gathered for one frame."""
+    return JOIN_INTERVAL_S if len(_handler_tasks) >= MANY_CALLS else 0
 
 
 class AsgiCall:
@@ -157,7 +149,7 @@ class AsgiCall:
         if self._frame_timer:
             self._frame_timer.cancel()
             self._frame_timer = None
-        if self._generation.has_text:
+        if generation.has_text and not generation.is_merged:
             self._next_frame_at = self._loop.time() + join_interval_s()
         return frame
 

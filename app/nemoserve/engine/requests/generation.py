@@ -37,6 +37,7 @@ class Generation:
     output_tokens: int = 0
     # Each counts the tokens of a prompt whose answer is not streamed, until that has ended.
     pending_counts: list[Callable[[], int]] = field(default_factory=list)
+    is_merged: bool = False  # Whether the engine gathers its tokens itself, so that no event need wait again.
     started: bool = False
     has_text: bool = False
     finished: bool = False

@@ -14,14 +14,13 @@ from vllm.v1.engine.output_processor import OutputProcessor
 from nemoserve.engine.requests.asgi_call import join_interval_s
 from nemoserve.engine.requests.generation import Generation
 
-_BUSY_REQUESTS = 8
-
 
 def merge_when_busy(output_processor: OutputProcessor, request_id: str, generation: Generation) -> None:
     """Wraps the method that makes this request's outputs. Use it only for text that no parser reads token by token."""
     state = output_processor.request_states.get(request_id)
     if state is None:
         return
+    generation.is_merged = True
     make_output = state.make_request_output
     pending_ids: list[int] = []
     output_due_at = 0.0
@@ -42,10 +41,8 @@ def merge_when_busy(output_processor: OutputProcessor, request_id: str, generati
 
         if finish_reason is not None:
             del state.make_request_output  # The cycle would keep the state until the next full garbage collection.
-        else:
-            can_wait = generation.has_text and next_step_at < output_due_at  # The first text never waits.
-            if can_wait and len(output_processor.request_states) >= _BUSY_REQUESTS:
-                return None
+        elif generation.has_text and next_step_at < output_due_at:  # The first text never waits.
+            return None
 
         token_ids = pending_ids
         pending_ids = []

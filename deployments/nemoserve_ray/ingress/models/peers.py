@@ -1,25 +1,44 @@
-"""Share request counts with the other replicas of the ingress, so that limits hold for the service as a whole.
+"""Hear from the other replicas of the ingress, through notes in Ray's key-value store. No request waits for that.
 
-Each replica writes a note to Ray's key-value store, and reads those of the others. No request waits for that.
+The oldest replica leads. It alone asks Serve's controller for its status, and adds up everyone's request counts. The
+others read its summary, so that neither their work nor the controller's grows with ingresses times models.
 """
 
 import asyncio
+import json
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from nemoserve.json_types import JsonObject
 from nemoserve_ray import ray_internals
+from nemoserve_ray.ingress.models.cluster_report import ClusterReport
 from nemoserve_ray.ingress.models.request_counts import RequestCounts, sum_counts
+from nemoserve_ray.ingress.routing.prefixes import short_digest
 from nemoserve_ray.ingress.teams.quotas import Quotas
 
 _NOTE_LASTS_S = 10  # A replica that has been silent for this long is taken to hold nothing.
+_LEAD_LASTS_S = 3  # After this much silence, the next oldest leads.
+_REMEMBERED_ROUNDS = 2 * _NOTE_LASTS_S
+
+# Each replica has up to four notes.
+_PRESENCE = "ingress"  # Its age and its quotas, which all the others read.
+_COUNTS = "counts"  # Its request counts, which only the leader reads.
+_SUMMARY = "summary"  # A leader's sum of those, and the digest of its report.
+_REPORT = "report"  # A leader's `ClusterReport`, which is written and read only when it has changed.
+
+CountsByModel = Mapping[str, RequestCounts]
 
 
-class _PeerNote(NamedTuple):
-    written_at: float  # 0 if the peer has written none.
-    counts: dict[str, RequestCounts]  # By model.
-    quotas: JsonObject  # As `Quotas` writes them.
+class DatedReport(NamedTuple):
+    report: ClusterReport
+    made_at: float  # By this process's monotonic clock.
+
+
+class _Presence(NamedTuple):
+    note: JsonObject
+    changed_at: float  # By this process's monotonic clock, since the clocks of two nodes may differ.
 
 
 class Peers:
@@ -28,43 +47,113 @@ class Peers:
     def __init__(self, own_id: str) -> None:
         self.ids: set[str] = set()  # Serve's replica ids, kept up to date by the owner. Ours may be among them.
         self.quotas = Quotas(own_id)
+        self.leads = True
+        self.leaders_report: DatedReport | None = None
         self._own_id = own_id
-        self._notes: dict[str, _PeerNote] = {}
+        self._started = time.time()
+        self._round = 0
+        self._own_counts_by_round: dict[int, CountsByModel] = {}
+        self._presences: dict[str, _Presence] = {}
+        self._counts_of_others: CountsByModel = {}
+        self._counted_at = 0.0
+        self._written_digest = ""
+        self._read_digest = ""
 
     @property
     def live_count(self) -> int:
         """How many of the others have been heard from lately."""
-        return len(self._fresh_notes())
+        return len(self._heard_within(_NOTE_LASTS_S))
 
     def counts_of(self, model: str) -> RequestCounts:
         """The others' counts for one model, added up."""
-        return sum_counts(note.counts.get(model, RequestCounts()) for note in self._fresh_notes())
+        is_fresh = time.monotonic() - self._counted_at < _NOTE_LASTS_S
+        return self._counts_of_others.get(model, RequestCounts()) if is_fresh else RequestCounts()
 
-    async def exchange(self, own_counts: Mapping[str, RequestCounts]) -> None:
-        """Publish this replica's counts for each model, and read those of the others."""
+    async def exchange(self, own_counts: CountsByModel, own_report: DatedReport | None = None) -> None:
+        """Publish this replica's news, and read that of the others. `own_report` is passed on if this one leads."""
         peer_ids = self.ids - {self._own_id}
-        if peer_ids or self._notes:
-            own_note = {"time": time.time(), "tallies": own_counts, "quotas": self.quotas.note()}
-            self._notes = await asyncio.to_thread(self._write_and_read, own_note, peer_ids)
-            oldest = time.time() - _NOTE_LASTS_S
-            self.quotas.hear({peer: note.quotas for peer, note in self._notes.items() if note.written_at > oldest})
+        if not peer_ids and not self._presences:
+            return
+        self._round += 1
+        self._own_counts_by_round[self._round] = own_counts
+        self._own_counts_by_round.pop(self._round - _REMEMBERED_ROUNDS, None)
+        presence = {"round": self._round, "started": self._started, "quotas": self.quotas.note()}
+        self._presences = await asyncio.to_thread(self._exchange_presences, presence, peer_ids)
+        self.quotas.hear({peer: note["quotas"] for peer, note in self._heard_within(_NOTE_LASTS_S).items()})
 
-    def _write_and_read(self, own_note: Mapping[str, object], peer_ids: set[str]) -> dict[str, _PeerNote]:
-        ray_internals.write_note(_note_key(self._own_id), own_note)
-        for departed_id in self._notes.keys() - peer_ids:  # One that was killed could not remove its own note.
-            ray_internals.write_note(_note_key(departed_id), None)
-        return {peer_id: _read_peer_note(peer_id) for peer_id in peer_ids}
+        starts = {peer: note["started"] for peer, note in self._heard_within(_LEAD_LASTS_S).items()}
+        _, leader = min((started, peer) for peer, started in (starts | {self._own_id: self._started}).items())
+        self.leads = leader == self._own_id
+        await asyncio.to_thread(self._write, _COUNTS, {"round": self._round, "counts": own_counts})
+        if self.leads:
+            await asyncio.to_thread(self._sum_up, own_counts, own_report)
+        else:
+            await asyncio.to_thread(self._read_summary, leader)
 
-    def _fresh_notes(self) -> list[_PeerNote]:
-        oldest = time.time() - _NOTE_LASTS_S
-        return [note for note in self._notes.values() if note.written_at > oldest]
+    def _heard_within(self, seconds: float) -> dict[str, JsonObject]:
+        oldest = time.monotonic() - seconds
+        return {peer: note for peer, (note, changed_at) in self._presences.items() if changed_at > oldest}
+
+    def _exchange_presences(self, own_note: JsonObject, peer_ids: set[str]) -> dict[str, _Presence]:
+        self._write(_PRESENCE, own_note)
+        for departed in self._presences.keys() - peer_ids:  # One that was killed could not remove its own notes.
+            for kind in (_PRESENCE, _COUNTS, _SUMMARY, _REPORT):
+                ray_internals.write_note(f"{kind}/{departed}", None)
+        presences = {}
+        for peer in peer_ids:
+            if note := _read(_PRESENCE, peer):
+                earlier = self._presences.get(peer)
+                is_unchanged = earlier and earlier.note["round"] == note["round"]
+                presences[peer] = earlier if earlier and is_unchanged else _Presence(note, time.monotonic())
+        return presences
+
+    def _sum_up(self, own_counts: CountsByModel, own_report: DatedReport | None) -> None:
+        notes = {peer: note for peer in self._heard_within(_NOTE_LASTS_S) if (note := _read(_COUNTS, peer))}
+        by_model = defaultdict(list)
+        for note in notes.values():
+            for model, fields in note["counts"].items():
+                by_model[model].append(RequestCounts(*fields))
+        self._note_counts_of_others({model: sum_counts(counts) for model, counts in by_model.items()})
+        summary: JsonObject = {
+            "rounds": {peer: note["round"] for peer, note in notes.items()},
+            "totals": {model: sum_counts([own, self.counts_of(model)]) for model, own in own_counts.items()},
+        }
+        if own_report:
+            summary["report_digest"] = self._write_report(own_report.report)
+            summary["report_age_s"] = time.monotonic() - own_report.made_at
+        self._write(_SUMMARY, summary)
+
+    def _write_report(self, report: ClusterReport) -> str:
+        document = report.to_json()
+        digest = short_digest(json.dumps(document).encode())
+        if digest != self._written_digest:
+            self._write(_REPORT, document)
+            self._written_digest = digest
+        return digest
+
+    def _read_summary(self, leader: str) -> None:
+        summary = _read(_SUMMARY, leader)
+        if not summary:
+            return
+        counted = self._own_counts_by_round.get(summary["rounds"].get(self._own_id, 0), {})
+        totals = {model: RequestCounts(*fields) for model, fields in summary["totals"].items()}
+        self._note_counts_of_others({model: total.without(counted.get(model)) for model, total in totals.items()})
+        if "report_digest" not in summary:
+            return
+        made_at = time.monotonic() - summary["report_age_s"]
+        if self.leaders_report and summary["report_digest"] == self._read_digest:
+            self.leaders_report = DatedReport(self.leaders_report.report, made_at)
+        elif document := _read(_REPORT, leader):
+            self.leaders_report = DatedReport(ClusterReport.from_json(document), made_at)
+            self._read_digest = summary["report_digest"]
+
+    def _note_counts_of_others(self, counts: CountsByModel) -> None:
+        self._counts_of_others = counts
+        self._counted_at = time.monotonic()
+
+    def _write(self, kind: str, note: JsonObject) -> None:
+        ray_internals.write_note(f"{kind}/{self._own_id}", note)
 
 
-def _read_peer_note(peer_id: str) -> _PeerNote:
-    note = ray_internals.read_note(_note_key(peer_id))
-    counts = {model: RequestCounts(*fields) for model, fields in note.get("tallies", {}).items()}
-    return _PeerNote(note.get("time", 0), counts, note.get("quotas", {}))
-
-
-def _note_key(replica_id: str) -> str:
-    return f"ingress/{replica_id}"
+def _read(kind: str, peer: str) -> JsonObject:
+    return ray_internals.read_note(f"{kind}/{peer}")

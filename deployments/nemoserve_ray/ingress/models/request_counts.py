@@ -13,6 +13,12 @@ class RequestCounts(NamedTuple):
     resumed: int = 0  # Streams that another replica continued.
     adapter_hits: int = 0  # Requests whose replica had their adapter loaded already.
     adapter_misses: int = 0
+    load: int = 0  # Those in flight that have a replica or want one. Serve scales on this.
+
+    def without(self, part: "RequestCounts | None") -> "RequestCounts":
+        if part is None:
+            return self
+        return RequestCounts(*(max(0, whole - own) for whole, own in zip(self, part, strict=True)))
 
 
 def sum_counts(counts: Iterable[RequestCounts]) -> RequestCounts:

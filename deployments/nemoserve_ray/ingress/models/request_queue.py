@@ -4,7 +4,7 @@ A replica takes `capacity` requests at once. A request whose adapter has to wait
 holds one of those places, so requests for adapters could shut out the base model. To prevent that, each replica has
 `kept_for_base` further places, and the ingress holds back the requests for adapters that would take them.
 
-Serve's own queue goes by arrival. So once named keys are in use, requests that no replica has room for wait here
+The line for a replica goes by arrival. So once named keys are in use, requests that no replica has room for wait here
 instead, where the keys take turns.
 """
 
@@ -27,10 +27,10 @@ from typing import TYPE_CHECKING
 from nemoserve.background import keep_running
 from nemoserve.errors import NemoserveError
 from nemoserve.protocol.calls import AdapterRef, Call
+from nemoserve_ray.channel.resizable_semaphore import ResizableSemaphore
 from nemoserve_ray.ingress.models.adapter_directory import IsShown
 from nemoserve_ray.ingress.models.phases import Phase
 from nemoserve_ray.ingress.responses import ApiError, model_unavailable_error
-from nemoserve_ray.ingress.routing.resizable_semaphore import ResizableSemaphore
 from nemoserve_ray.ingress.teams.caller import ANONYMOUS, Caller
 
 if TYPE_CHECKING:
@@ -184,7 +184,7 @@ class RequestQueue:
     def keep_waking(self) -> None:
         """Call this when a client gives up waiting for the first replica.
 
-        Serve scales on the requests in its queue, so a call of our own takes the client's place there.
+        Serve scales on the requests that wait, so a call of our own takes the client's place among them.
         """
         is_waking = self._wake_up_task is not None and not self._wake_up_task.done()
         if not self._model.state.running and not is_waking:

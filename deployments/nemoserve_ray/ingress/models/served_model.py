@@ -66,6 +66,7 @@ class ServedModel:
     def tick(self) -> None:
         """Call this about once a second, whether or not there is news of the model."""
         self.queue.tick()
+        self.metrics.send_counts()
         # Each ingress replica reports only its share of the queue, so that their gauges add up.
         own_share = self.queue.in_flight / max(1, self.total_counts.in_flight)
         self.metrics.set_gauges(

@@ -1,6 +1,6 @@
 """Decide which replica should get a request: the one that holds its adapter or its prefix, weighed against load.
 
-That takes two steps. `AffinityKeyChooser` gives the request one key, which Serve carries to the router. There
+That takes two steps. `AffinityKeyChooser` gives the request one key. Once a replica has room,
 `ReplicaRanker` puts the replicas in order for that key.
 
 A request has up to three candidate keys, from coarse to fine: its adapter, its system prompt, and the opening of its
@@ -14,18 +14,17 @@ every turn, and moves to the replica that all agree on once a turn goes through 
 
 import random
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import islice
 
 from cachetools import LRUCache
 
 from nemoserve_ray.ingress.routing.prefixes import Prefixes, short_digest
 
-# A key is a string, since Serve carries nothing else to the router. It may start with one of these marks.
+# A key may start with one of these marks.
 NEW_PREFIX_MARK = "~"  # The prefix may be cached nowhere, so the key only breaks near ties.
 NEXT_TURN_MARK = "="  # The conversation's last turn went through this ingress, which knows where it went.
 NO_KEY = ""  # The request goes by load alone.
-_AVOID_MARK = "!"  # After the key, it comes before each replica that the request goes to only if there is no other.
 
 # A replica is passed over when its load is above this multiple of the mean load, plus the slack.
 _LOAD_FACTOR = 1.25
@@ -35,10 +34,6 @@ _NEAR_TIE_DIVISOR = 10  # A load is nearly the least if it is within the mean lo
 _WINDOW_REQUESTS = 256  # How many of the latest requests decide whether a key is common.
 _MIN_USES_FOR_COMMON = 8
 _REMEMBERED_KEYS = 50_000
-
-
-def with_replicas_to_avoid(key: str, replicas: Iterable[str]) -> str:
-    return _AVOID_MARK.join([key, *replicas])
 
 
 class AffinityKeyChooser:
@@ -101,14 +96,11 @@ class ReplicaRanker:
 
     def rank(self, key: str, loads: Mapping[str, int]) -> list[str]:
         """The replicas in the order to try them. `loads` has the number of requests that each one holds."""
-        key, *avoided = key.split(_AVOID_MARK)
-        if avoided:
-            loads = {replica: load for replica, load in loads.items() if replica not in avoided} or loads
         if not key:
             return sorted(loads, key=lambda replica: (loads[replica], random.random()))
-        unmarked_key = _unmarked(key)
+        unmarked_key = unmarked(key)
         max_load = _max_load(key, loads)
-        previous_replica = self._last_replica.get(unmarked_key) if key.startswith(NEXT_TURN_MARK) else None
+        previous_replica = self.previous_replica(key)
 
         def preference(replica: str) -> tuple[bool, bool, str]:
             is_overloaded = loads[replica] > max_load
@@ -117,9 +109,13 @@ class ReplicaRanker:
 
         return sorted(loads, key=preference)
 
+    def previous_replica(self, key: str) -> str | None:
+        """Where the last turn of a conversation went, if that was through this ingress."""
+        return self._last_replica.get(unmarked(key)) if key.startswith(NEXT_TURN_MARK) else None
+
     def record_routing(self, key: str, replica: str) -> None:
         """Remember where a request went, for the next turn of its conversation."""
-        self._last_replica[_unmarked(key)] = replica
+        self._last_replica[unmarked(key)] = replica
 
 
 def _max_load(key: str, loads: Mapping[str, int]) -> float:
@@ -130,5 +126,5 @@ def _max_load(key: str, loads: Mapping[str, int]) -> float:
     return _LOAD_FACTOR * mean_load + _LOAD_SLACK
 
 
-def _unmarked(key: str) -> str:
-    return key.partition(_AVOID_MARK)[0].lstrip(NEW_PREFIX_MARK + NEXT_TURN_MARK)
+def unmarked(key: str) -> str:
+    return key.lstrip(NEW_PREFIX_MARK + NEXT_TURN_MARK)

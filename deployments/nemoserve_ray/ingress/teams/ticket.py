@@ -1,32 +1,22 @@
 """The account of one client's request, from its key to its line in the log."""
 
-import logging
 import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from logging.handlers import QueueHandler, QueueListener, RotatingFileHandler
-from pathlib import Path
-from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-import orjson
 from starlette.requests import Request
 
 from nemoserve_ray.ingress.responses import MAX_NAME_SHOWN
 from nemoserve_ray.ingress.teams.caller import Caller
 from nemoserve_ray.ingress.teams.quotas import KeyQuota
+from nemoserve_ray.ingress.teams.request_log import request_log
 
 if TYPE_CHECKING:
     from nemoserve_ray.ingress.models.names import Addressee
 
 CLIENT_LEFT = 499  # The status that such a request is recorded with, as in nginx.
 SCOPE_KEY = "nemoserve.ticket"
-_LOG_FILE_BYTES = 100 * 2**20
-_OLD_LOG_FILES = 5
-
-request_log = logging.getLogger("nemoserve.requests")
-request_log.propagate = False
-request_log.setLevel(logging.INFO)
 
 
 @dataclass
@@ -70,11 +60,10 @@ class Ticket:
         if self.addressee and self.caller:
             metrics = self.addressee.model.metrics
             metrics.count_usage(self.caller.name, self.status, self.prompt_tokens, self.output_tokens)
-        if request_log.handlers:
-            request_log.info(self._line())
+        request_log.add(self._line())
 
-    def _line(self) -> str:
-        line = {
+    def _line(self) -> dict[str, object]:
+        return {
             "time": datetime.now(UTC),
             "id": self.request_id,
             "key": self.caller and self.caller.name,
@@ -88,7 +77,6 @@ class Ticket:
             "first_token_s": self.first_token_s and round(self.first_token_s, 4),
             "duration_s": round(time.monotonic() - self.arrived_at, 4),
         }
-        return orjson.dumps(line).decode()
 
 
 def ticket_of(request: Request) -> Ticket:
@@ -100,11 +88,3 @@ def caller_of(request: Request) -> Caller:
     caller = ticket_of(request).caller
     assert caller is not None, "only a probe gets to its route without a key"
     return caller
-
-
-def log_requests_to(path: Path) -> None:
-    """A thread writes the lines, so that a slow disk holds up no stream."""
-    lines: SimpleQueue[logging.LogRecord] = SimpleQueue()
-    file = RotatingFileHandler(path, maxBytes=_LOG_FILE_BYTES, backupCount=_OLD_LOG_FILES, encoding="utf-8")
-    QueueListener(lines, file).start()
-    request_log.addHandler(QueueHandler(lines))

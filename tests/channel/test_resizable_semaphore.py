@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from nemoserve_ray.ingress.routing.resizable_semaphore import ResizableSemaphore
+from nemoserve_ray.channel.resizable_semaphore import ResizableSemaphore
 from tests.ingress.helpers import let_tasks_run
 
 

@@ -1,4 +1,4 @@
-"""Run the three servers that the serving benchmark compares, on the same weights and engine options."""
+"""Run the servers that the serving benchmark compares, on the same weights and engine options."""
 
 import contextlib
 import random
@@ -9,12 +9,13 @@ import httpx
 
 from benchmarks.bare_vllm import vllms_own_server
 from benchmarks.load import API_KEY
+from benchmarks.rust_router import rust_router
 from benchmarks.service import application, serving
 from benchmarks.workloads import words
 from nemoserve.json_types import JsonObject
 from tests.support.ray_cluster import wait_for
 
-VLLM, RELAY, NEMOSERVE = "vLLM", "plain relay", "nemoserve"
+VLLM, ROUTER, NEMOSERVE = "vLLM", "vllm-router", "nemoserve"
 PROMPT_WORDS = 12
 
 Urls = dict[str, str]
@@ -32,18 +33,17 @@ class Load(NamedTuple):
 
 
 @contextlib.contextmanager
-def three_servers(args: JsonObject) -> Iterator[Urls]:
-    """Yields once all three answer."""
-    relay = application("relay", args, "benchmarks.plain_relay:build", route_prefix="/relay")
-    with serving(application("m", args), relay) as service:
-        vllm_log = service.folder / "vllm.log"
-        with vllms_own_server(args, vllm_log) as vllm_url:
-            base_urls = {VLLM: vllm_url, RELAY: f"{service.url}/relay", NEMOSERVE: service.url}
+def all_servers(args: JsonObject) -> Iterator[Urls]:
+    """Yields once all answer."""
+    with serving(application("m", args)) as service:
+        vllm_log, router_log = service.folder / "vllm.log", service.folder / "router.log"
+        with vllms_own_server(args, vllm_log) as vllm_url, rust_router(vllm_url, router_log) as router_url:
+            base_urls = {VLLM: vllm_url, ROUTER: router_url, NEMOSERVE: service.url}
             urls = {server: f"{base_url}/v1/completions" for server, base_url in base_urls.items()}
             service.wait_for_replicas("m", 1)
             wait_for(
                 lambda: all(map(_answers, urls.values())),
-                describe=lambda: service.printed + vllm_log.read_text(),
+                describe=lambda: service.printed + vllm_log.read_text() + router_log.read_text(),
                 timeout=150,
             )
             yield urls
