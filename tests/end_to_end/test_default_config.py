@@ -308,7 +308,7 @@ def test_a_stream_resumes_exactly_from_any_token(service, path, fields, must_sho
 def test_the_status_command_shows_a_ready_model(service, capsys):
     service.wait_until("atlas", lambda model: model["in_flight"] == 0)
     _, printed = run_cli(capsys, "status", "--url", service.url)
-    assert re.search(r"atlas +ready +1/1 +0 +0 +-", printed), printed
+    assert re.search(r"atlas +ready +1/1 +0 +0 +[0-9a-f]{10} +-", printed), printed
 
 
 def test_pruning_the_cache_spares_what_is_being_served(service, capsys):

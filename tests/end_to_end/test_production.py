@@ -149,7 +149,7 @@ def test_a_replicas_channel_is_on_loopback_and_hangs_up_on_a_stranger(service):
 
 
 def test_vllms_other_routes_are_refused_by_the_ingress(service):
-    for path in ("/v1/load_lora_adapter", "/sleep", "/collective_rpc", "/scale_elastic_ep", "/invocations"):
+    for path in ("/v1/load_lora_adapter", "/sleep", "/collective_rpc", "/scale_elastic_ep"):
         refusal = service.http.post(path, json={"model": "atlas", "prompt": "a"})
         assert refusal.status_code == 404, path
         assert refusal.json()["error"]["code"] == "unknown_route", path

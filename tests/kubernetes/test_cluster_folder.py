@@ -31,7 +31,7 @@ def test_each_pod_of_an_example_mounts_the_claims_that_it_creates(example):
     resources = kustomize(example)
     claims = {claim["metadata"]["name"] for claim in of_kind(resources, "PersistentVolumeClaim")}
     for pod in pods_among(resources):
-        volumes = [volume for volume in pod["spec"]["volumes"] if "emptyDir" not in volume]
+        volumes = [volume for volume in pod["spec"]["volumes"] if not volume.keys() & {"emptyDir", "secret"}]
         assert {volume["persistentVolumeClaim"]["claimName"] for volume in volumes} == claims
 
 

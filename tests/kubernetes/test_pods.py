@@ -22,6 +22,7 @@ def test_each_pod_gets_the_image_service_account_secrets_and_volumes(pods_with_e
     assert pod["spec"]["serviceAccountName"] == "reader"
     assert container(pod)["envFrom"] == [{"secretRef": {"name": "hub"}}]
     read_only = {mount["mountPath"]: mount.get("readOnly") for mount in container(pod)["volumeMounts"]}
+    assert read_only.pop("/etc/nemoserve", None) is (True if role == "head" else None)  # The ingress's keys.
     assert read_only == {"/dev/shm": None, "/checkpoints": True, "/adapters": False, "/cache": False, "/data": False}
 
 

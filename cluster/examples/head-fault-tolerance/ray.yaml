@@ -43,7 +43,6 @@ spec:
           RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S: '60'
           RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: '1'
           RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: nemoserve_ray.ingress.headers.middleware
-          RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: '3'
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions:
@@ -62,7 +61,7 @@ spec:
             app.kubernetes.io/part-of: nemoserve
             app.kubernetes.io/instance: nemoserve
           annotations:
-            nemoserve/serve-options: sha256:0b15448d1ec35eac
+            nemoserve/serve-options: sha256:34b3150efd7ad0cd
         spec:
           terminationGracePeriodSeconds: 1200
           securityContext:
@@ -78,8 +77,6 @@ spec:
               value: /cache/huggingface
             - name: NEMOSERVE_CACHE_DIR
               value: /cache/nemoserve
-            - name: RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S
-              value: '3'
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
@@ -218,8 +215,6 @@ spec:
               value: /cache/huggingface
             - name: NEMOSERVE_CACHE_DIR
               value: /cache/nemoserve
-            - name: RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S
-              value: '3'
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S

@@ -16,6 +16,7 @@ from nemoserve_ray.serve_switches import LOCAL_SERVE_SWITCHES
 HTTP_PORT = 8000
 GRPC_PORT = 8001
 _DRAINING_SWITCH = "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S"
+_LOCAL_DRAINING_PERIODS = ("0", LOCAL_SERVE_SWITCHES[_DRAINING_SWITCH])  # Those of the default config, in any release.
 _INGRESS_DEPLOYMENT = "Ingress"
 
 
@@ -75,7 +76,7 @@ def _set_serve_switches(config: JsonObject, note: Note) -> None:
     runtime_env = controller_options.get("runtime_env") or {}
     user_switches = runtime_env.get("env_vars") or {}
     switches = LOCAL_SERVE_SWITCHES | user_switches
-    if str(switches[_DRAINING_SWITCH]) == "0":
+    if str(switches[_DRAINING_SWITCH]) in _LOCAL_DRAINING_PERIODS:
         del switches[_DRAINING_SWITCH]
         if _DRAINING_SWITCH in user_switches:
             note(f"controller_options: {_DRAINING_SWITCH} is left out, since a Service needs time to stop sending.")
