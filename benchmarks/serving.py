@@ -25,8 +25,8 @@ from benchmarks.workloads import SMOL, TINY
 from nemoserve.json_types import JsonObject
 
 MODELS = {
-    "tiny": (TINY, [Load(clients=1, requests=6, tokens=64), Load(clients=64, requests=128, tokens=64)]),
-    "SmolLM2-135M": (SMOL, [Load(clients=1, requests=2, tokens=32), Load(clients=8, requests=8, tokens=32)]),
+    "tiny": (TINY, [Load(clients=1, requests=40, tokens=64), Load(clients=64, requests=1280, tokens=64)]),
+    "SmolLM2-135M": (SMOL, [Load(clients=1, requests=5, tokens=32), Load(clients=8, requests=24, tokens=32)]),
 }
 LARGER_LOADS = [Load(clients=1, requests=4, tokens=256), Load(clients=64, requests=256, tokens=256)]
 # This is `vllm bench serve`, whose command is missing from some builds.
@@ -133,11 +133,11 @@ def main() -> None:
                 title = title_of(model, load)
                 ratios_by_load[title] = report(title, take_turns(urls, load, options.rounds))
             notes.append(f"{model}, added to the first token: {added_to_first_token(urls)}")
-            notes.append(f"{model}, all three servers at rest: {cpu_percent_at_rest():.0f}% of the machine")
+            notes.append(f"{model}, all servers at rest: {cpu_percent_at_rest():.0f}% of the machine")
             if model_index == 0:
                 heaviest_load = loads[-1]
                 notes.append(f"{title_of(model, heaviest_load)}, ms of CPU a request:")
-                notes += cpu_per_request(urls, heaviest_load, options.rounds)
+                notes += cpu_per_request(urls, heaviest_load, rounds=2)
                 if options.cross_check:
                     notes += cross_check(urls, args, heaviest_load)
     draw(ratios_by_load, options.chart)

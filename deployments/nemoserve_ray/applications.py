@@ -33,8 +33,12 @@ _INGRESS_DRAIN_S = 600
 _INGRESS_REQUESTS = 100_000  # Each model bounds its own queue.
 _CONVERTER_REQUESTS = 1000  # Each ingress keeps one open.
 _NO_ACCESS_LOG = {"enable_access_log": False}
-# Between deployments Serve carries 4 MB at most, which the list of many thousand adapters passes.
-_LARGE_MESSAGES = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30)}
+_DEPLOYMENT_SWITCHES = {
+    # Between deployments Serve carries 4 MB at most, which the list of many thousand adapters passes.
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30),
+    # By default Serve updates its metrics ten times a second, in every process and for every handle.
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "1000",
+}
 
 
 def build_ingress(args: JsonObject) -> serve.Application:
@@ -58,12 +62,12 @@ def build_ingress(args: JsonObject) -> serve.Application:
 
 
 def _runtime_env() -> JsonObject:
-    """The application's `runtime_env`, in which its builder runs, with the switch for large messages added.
+    """The application's `runtime_env`, in which its builder runs, with our switches for Serve added.
 
     Serve itself passes the application's on only to a deployment that sets none of its own.
     """
     inherited = dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
-    return inherited | {"env_vars": _LARGE_MESSAGES | inherited.get("env_vars", {})}
+    return inherited | {"env_vars": _DEPLOYMENT_SWITCHES | inherited.get("env_vars", {})}
 
 
 def _require_keys_if_exposed(ingress: IngressArgs, placement: JsonObject) -> None:

@@ -15,6 +15,7 @@ from nemoserve.background import keep_running
 from nemoserve.config import IngressArgs
 from nemoserve.errors import ConfigError
 from nemoserve_ray import ray_internals
+from nemoserve_ray.ingress import garbage
 from nemoserve_ray.ingress.access import Access, warnings_at_start
 from nemoserve_ray.ingress.http_app import http_app
 from nemoserve_ray.ingress.models.announcer import Announcer
@@ -61,6 +62,7 @@ class Ingress(TritonService):
             _repeat(self._tick, "ends overdue waits"),
             _repeat(request_log.write, "writes the log of requests"),
             _repeat(self._report, "writes to the terminal and the log"),
+            keep_running(garbage.keep_collecting, "collects garbage", logger),
         ]
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
