@@ -38,6 +38,8 @@ _DEPLOYMENT_SWITCHES = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30),
     # By default Serve updates its metrics ten times a second, in every process and for every handle.
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "1000",
+    # At Ray's default of 15, any other process of the node comes before the engine, which it does not for `vllm serve`.
+    "RAY_worker_niceness": "0",
 }
 
 
@@ -62,7 +64,7 @@ def build_ingress(args: JsonObject) -> serve.Application:
 
 
 def _runtime_env() -> JsonObject:
-    """The application's `runtime_env`, in which its builder runs, with our switches for Serve added.
+    """The application's `runtime_env`, in which its builder runs, with our switches added.
 
     Serve itself passes the application's on only to a deployment that sets none of its own.
     """

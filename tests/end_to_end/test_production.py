@@ -148,6 +148,13 @@ def test_a_replicas_channel_is_on_loopback_and_hangs_up_on_a_stranger(service):
         assert stranger.recv(100) == b""
 
 
+def test_the_ingress_and_the_engine_run_at_normal_priority(service):
+    titles = ("ray::ServeReplica:nemoserve", "VLLM::EngineCore")
+    assert {process.nice() for title in titles for process in titled(service.process, title)} == {
+        service.process.nice()
+    }
+
+
 def test_vllms_other_routes_are_refused_by_the_ingress(service):
     for path in ("/v1/load_lora_adapter", "/sleep", "/collective_rpc", "/scale_elastic_ep"):
         refusal = service.http.post(path, json={"model": "atlas", "prompt": "a"})
