@@ -10,7 +10,7 @@ COPY deployments /src/deployments
 # With no `gpu` or `cpu` extra, the base keeps its own vLLM, torch and NCCL. keep_base.py makes sure.
 RUN python3 -m pip install --no-cache-dir uv \
     && python3 /src/keep_base.py /src/gpu.txt \
-        python3 -m uv pip install --system --python "$(command -v python3)" --no-cache --compile-bytecode '/src[s3,gcs,azure]' \
+        python3 -m uv pip install --system --python "$(command -v python3)" --no-cache --compile-bytecode '/src[s3,gcs,azure,prefill]' \
     && rm -r /src \
     && python3 -c "from importlib.metadata import version; assert version('vllm').startswith('0.32.0'), version('vllm')" \
     && (getent passwd 1000 || useradd --uid 1000 --no-create-home nemoserve) \

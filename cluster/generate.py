@@ -120,6 +120,11 @@ PANELS = {
     "Moved from a lost replica": Panel(
         "reqps", "{{model}} {{kind}}", [rate("nemoserve_resumptions_total", "model, kind")]
     ),
+    "Long prompts": Panel("reqps", "{{model}} {{outcome}}", [rate("nemoserve_prefills_total", "model, outcome")]),
+    "Prefillers": Panel("short", "{{model}}", ["max by (model) (ray_nemoserve_prefill_replicas)"]),
+    "Prompt tokens that want a prefiller": Panel(
+        "short", "{{model}}", ["sum by (model) (ray_nemoserve_prefill_waiting_tokens)"]
+    ),
     "Adapter hits": Panel("reqps", "{{model}} {{result}}", [rate("nemoserve_adapter_requests_total", "model, result")]),
     "Tokens a second, by key": Panel(
         "short", "{{key}} {{model}} {{kind}}", [rate("nemoserve_tokens_total", "key, model, kind")]

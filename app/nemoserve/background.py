@@ -2,9 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 
 RESTART_DELAY_S = 1.0
+
+_unawaited_tasks: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
+
+
+def run_to_its_end(work: Coroutine[object, object, None]) -> asyncio.Task[None]:
+    """Start a task that goes on whether or not its caller is cancelled."""
+    task = asyncio.create_task(work)
+    _unawaited_tasks.add(task)
+    task.add_done_callback(_unawaited_tasks.discard)
+    return task
 
 
 def keep_running(work: Callable[[], Awaitable[object]], what: str, logger: logging.Logger) -> asyncio.Task[None]:

@@ -22,7 +22,13 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from nemoserve.aliases import read_aliases
-from nemoserve.config_hints import COMMON_ENGINE_OPTIONS, RESERVED_ENGINE_OPTIONS, likely_meant, our_name_for
+from nemoserve.config_hints import (
+    COMMON_ENGINE_OPTIONS,
+    PREFILL_ENGINE_OPTIONS,
+    RESERVED_ENGINE_OPTIONS,
+    likely_meant,
+    our_name_for,
+)
 from nemoserve.errors import ConfigError, did_you_mean
 from nemoserve.json_types import JsonObject
 
@@ -73,6 +79,9 @@ LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The values that vLLM takes f
 # Placement and scaling use these options of vLLM's before vLLM sees them, so they are checked here.
 _ENGINE_COUNTS = ("max_num_seqs", "max_loras", "max_cpu_loras", "max_lora_rank")
 CHECKED_ENGINE_OPTIONS = (*_ENGINE_COUNTS, "gpu_memory_utilization")
+
+_PROMPTS_OF_A_PREFILLER = 8  # A prompt that would wait behind more is better computed by its decoder.
+_PREFILLS_OWN_KEYS = {"min_prompt_tokens", "max_wait_s", "target_prompt_tokens", "autoscaling", "engine"}
 
 _BUILT_IN_RAY_RESOURCES = ("cpu", "gpu", "memory", "object_store_memory", "neuron_cores", "bundle")
 _MIB = 2**20
@@ -156,6 +165,47 @@ class Follow(Section):
     swap_timeout_s: Seconds = 120  # How long running requests may delay the swap of one replica.
 
 
+class Prefill(Section):
+    """A second pool of replicas, which compute long prompts. A key of the model's that is left out has its value."""
+
+    min_prompt_tokens: PositiveCount = 512
+    max_wait_s: Positive = 30  # For a prefiller's answer.
+    target_prompt_tokens: PositiveCount | None = None  # How many each replica should have in hand.
+    autoscaling: Autoscaling = Autoscaling()
+    engine: JsonObject = {}
+
+    accelerator_type: Text | None = None
+    node_resource: Text | None = None
+    tensor_parallel_size: PositiveCount | None = None
+    devices_per_node: PositiveCount | None = None
+    gpu_fraction: Annotated[Positive, Field(ge=0.01, le=1)] | None = None
+    cpus_per_worker: Annotated[Positive, Field(ge=0.01)] | None = None
+
+    @field_validator("node_resource")
+    @classmethod
+    def _check_node_resource(cls, name: str) -> str:
+        return _require_custom_resource(name)
+
+    @field_validator("engine")
+    @classmethod
+    def _require_options_that_change_no_block(cls, written: JsonObject) -> JsonObject:
+        options = _by_option_names(written)
+        if others := options.keys() - PREFILL_ENGINE_OPTIONS:
+            raise ValueError(
+                f"{min(others)} must be the same for both pools, so write it under the model's own `engine`. "
+                f"The options here are: {', '.join(sorted(PREFILL_ENGINE_OPTIONS))}"
+            )
+        _require_valid_engine_numbers(options)
+        return options
+
+    @field_validator("autoscaling")
+    @classmethod
+    def _refuse_a_target_of_requests(cls, autoscaling: Autoscaling) -> Autoscaling:
+        if autoscaling.target_ongoing_requests:
+            raise ValueError("prefillers scale on tokens, so write `target_prompt_tokens` beside `autoscaling`")
+        return autoscaling
+
+
 class ModelArgs(Section):
     """The `args` of an application that `nemoserve_ray:build_model` builds."""
 
@@ -199,6 +249,7 @@ class ModelArgs(Section):
     triton: TritonSettings = TritonSettings()
 
     # Scaling, queueing and failures.
+    prefill: Prefill | None = None
     autoscaling: Autoscaling = Autoscaling()
     max_queued_requests: Count = 256
     max_wait_s: Positive = 900
@@ -215,6 +266,20 @@ class ModelArgs(Section):
     def has_adapters(self) -> bool:
         return bool(self.adapters or self.adapter_dir)
 
+    def for_prefillers(self) -> "ModelArgs":
+        """The args of the second pool, as if it were a model of its own."""
+        assert self.prefill is not None
+        hardware = self.prefill.model_dump(exclude=_PREFILLS_OWN_KEYS, exclude_none=True)
+        engine = self.engine | {"max_num_seqs": _PROMPTS_OF_A_PREFILLER} | self.prefill.engine
+        return self.model_copy(
+            update=hardware | {"engine": engine, "autoscaling": self.prefill.autoscaling, "prefill": None}
+        )
+
+    @field_validator("prefill", mode="before")
+    @classmethod
+    def _read_prefill_as_a_switch(cls, prefill: object) -> object:
+        return ({} if prefill else None) if isinstance(prefill, bool) else prefill
+
     @field_validator("follow", mode="before")
     @classmethod
     def _read_follow_as_a_switch(cls, follow: object) -> object:
@@ -226,12 +291,8 @@ class ModelArgs(Section):
 
     @field_validator("node_resource")
     @classmethod
-    def _require_custom_resource(cls, name: str) -> str:
-        if name.lower() in _BUILT_IN_RAY_RESOURCES:
-            raise ValueError("it must be a custom resource from `ray start --resources`, and none of Ray's own")
-        if not re.fullmatch(r"\S+", name):
-            raise ValueError("it must be the name of one resource, with no spaces")
-        return name
+    def _check_node_resource(cls, name: str) -> str:
+        return _require_custom_resource(name)
 
     @field_validator("adapters", mode="before")
     @classmethod
@@ -248,8 +309,7 @@ class ModelArgs(Section):
     @field_validator("engine")
     @classmethod
     def _normalize_engine_options(cls, written: JsonObject) -> JsonObject:
-        """An option may be written as its flag, so `--max-num-seqs` becomes `max_num_seqs`."""
-        options = {key.lstrip("-").replace("-", "_"): value for key, value in written.items() if value is not None}
+        options = _by_option_names(written)
         if reserved_keys := options.keys() & RESERVED_ENGINE_OPTIONS.keys():
             key = min(reserved_keys)
             raise ValueError(f"{key} cannot be set here: {RESERVED_ENGINE_OPTIONS[key]}")
@@ -274,6 +334,23 @@ class ModelArgs(Section):
         return self
 
     @model_validator(mode="after")
+    def _require_a_layout_that_can_be_split(self) -> Self:
+        if not self.prefill:
+            return self
+        prefillers = self.for_prefillers()
+        smaller, larger = sorted((self.tensor_parallel_size, prefillers.tensor_parallel_size))
+        if self.pipeline_parallel_size > 1:
+            raise ValueError("with prefill, vLLM allows no pipeline_parallel_size; use tensor_parallel_size")
+        if larger % smaller:
+            raise ValueError("prefill.tensor_parallel_size must be a multiple or a divisor of the model's")
+        if prefillers.gpu_fraction < 1 and prefillers.workers > 1:
+            raise ValueError("parallel prefillers take whole GPUs, so write `gpu_fraction: 1` under prefill")
+        for key in ("kv_transfer_config", "speculative_config"):
+            if key in self.engine:
+                raise ValueError(f"prefill does not go with engine.{key}; remove one of them")
+        return self
+
+    @model_validator(mode="after")
     def _require_lora_uids_to_name_adapters(self) -> Self:
         for name in self.lora_uids:
             may_arrive_in_adapter_dir = bool(self.adapter_dir and ADAPTER_NAME.fullmatch(name))
@@ -281,6 +358,19 @@ class ModelArgs(Section):
                 hint = did_you_mean(name, self.adapters).rstrip("?") or " Name it under `adapters`"
                 raise ValueError(f"lora_uids lists {name!r}, which is not an adapter of this model.{hint}")
         return self
+
+
+def _by_option_names(written: JsonObject) -> JsonObject:
+    """An option may be written as its flag, so `--max-num-seqs` becomes `max_num_seqs`."""
+    return {key.lstrip("-").replace("-", "_"): value for key, value in written.items() if value is not None}
+
+
+def _require_custom_resource(name: str) -> str:
+    if name.lower() in _BUILT_IN_RAY_RESOURCES:
+        raise ValueError("it must be a custom resource from `ray start --resources`, and none of Ray's own")
+    if not re.fullmatch(r"\S+", name):
+        raise ValueError("it must be the name of one resource, with no spaces")
+    return name
 
 
 def _require_valid_engine_numbers(options: JsonObject) -> None:

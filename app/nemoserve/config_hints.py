@@ -35,6 +35,15 @@ COMMON_ENGINE_OPTIONS = frozenset(
     """.split()
 )
 
+# Those in which prefillers may differ from their decoders, since they change neither a block's values nor its layout.
+PREFILL_ENGINE_OPTIONS = frozenset(
+    """
+    compilation_config cpu_offload_gb enable_chunked_prefill enable_expert_parallel enable_prefix_caching enforce_eager
+    gpu_memory_utilization kv_cache_memory_bytes long_prefill_token_threshold max_cpu_loras max_loras
+    max_num_batched_tokens max_num_seqs
+    """.split()
+)
+
 # The options of `vllm serve` that nemoserve sets itself, each with what the user can do instead.
 RESERVED_ENGINE_OPTIONS = {
     "model": "use `checkpoint`",

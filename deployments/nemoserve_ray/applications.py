@@ -2,16 +2,18 @@
 
 import os
 import uuid
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from typing import NamedTuple
 
 import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from nemoserve.config import KEYS_FILE, Device, IngressArgs, ModelArgs, parse
+from nemoserve.config import KEYS_FILE, Device, IngressArgs, ModelArgs, Prefill, parse
 from nemoserve.engine.devices import resolve_device
 from nemoserve.engine.interface import EngineStarter
-from nemoserve.engine.options import EngineSpec, engine_spec, sequences_at_once
+from nemoserve.engine.options import EngineSpec, Split, engine_spec, sequences_at_once
+from nemoserve.engine.prefill_options import require_nixl, require_splittable, split_spec
 from nemoserve.engine.startup import start_vllm
 from nemoserve.errors import NemoserveError
 from nemoserve.json_types import JsonObject
@@ -22,9 +24,17 @@ from nemoserve_ray.ingress.access import is_loopback, problem_at_start
 from nemoserve_ray.ingress.deployment import Ingress
 from nemoserve_ray.ingress.models.cluster_report import host_of
 from nemoserve_ray.ingress.stand_in import refuse_to_start
-from nemoserve_ray.model.autoscaling import autoscaling_config, ingress_autoscaling
+from nemoserve_ray.model.autoscaling import autoscaling_config, ingress_autoscaling, prefill_autoscaling
 from nemoserve_ray.model.converter import Converter
-from nemoserve_ray.model.deployment_info import CONVERTER, INGRESS, REPLICA, DeploymentInfo, preparation_key
+from nemoserve_ray.model.deployment_info import (
+    CONVERTER,
+    INGRESS,
+    PREFILLER,
+    REPLICA,
+    DeploymentInfo,
+    PrefillInfo,
+    preparation_key,
+)
 from nemoserve_ray.model.initial_conversion import ServableModel, prepare_model, until_available
 from nemoserve_ray.model.placement import ON_THE_HEAD, Placement, plan_placement
 from nemoserve_ray.model.replica import Replica
@@ -96,6 +106,8 @@ def build_model_on(starter: EngineStarter, args: JsonObject) -> serve.Applicatio
         require_pinned_versions()
         model_args = parse(ModelArgs, args)
         device = resolve_device(model_args)
+        if model_args.prefill:
+            require_nixl()
         model = prepare_model(model_args, preparation_key(args))
         model.shape.check(model_args, device)
         return until_available(lambda: _bind_deployments(model_args, device, model, starter), report=print)
@@ -106,25 +118,24 @@ def build_model_on(starter: EngineStarter, args: JsonObject) -> serve.Applicatio
 def _bind_deployments(
     args: ModelArgs, device: Device, model: ServableModel, starter: EngineStarter
 ) -> serve.Application:
-    placement = plan_placement(args, device, live_nodes())
-    spec = engine_spec(args, device, model.folder, model.shape, stage_bundles=placement.stage_bundles, url=model.url)
-    info = _deployment_info(args, device, model, spec, placement)
-    has_room_for_another = placement.fits(ray_internals.free_resources_by_node())
-    replica = serve.deployment(
-        Replica,
-        name=REPLICA,
-        user_config=asdict(info),
-        ray_actor_options=placement.actor_options | {"runtime_env": _runtime_env()},
-        placement_group_bundles=placement.bundles,
-        placement_group_strategy=placement.strategy,
-        autoscaling_config=autoscaling_config(args, device),
-        graceful_shutdown_timeout_s=args.drain_timeout_s,
-        health_check_period_s=2,
-        # In an update, Serve would wait for ever for a new replica that has no room to start beside the old one.
-        max_surge_percent=1 if has_room_for_another else 0,
-        logging_config=_NO_ACCESS_LOG,
-    ).bind(args, device, spec, info, model.record, starter)
-    max_lora_rank = spec.options["max_lora_rank"] if args.has_adapters else None
+    build = uuid.uuid4().hex
+    split = (
+        Split(is_prefiller=False, min_prompt_tokens=args.prefill.min_prompt_tokens, build=build)
+        if args.prefill
+        else None
+    )
+    replicas = _plan_pool(args, device, model, build, split)
+    # In an update, Serve would wait for ever for a new replica that has no room to start beside the old one.
+    surge = 1 if replicas.info.placement.fits(ray_internals.free_resources_by_node()) else 0
+    scaling = autoscaling_config(args, device)
+    pools = [replicas.bind(model, starter, name=REPLICA, autoscaling_config=scaling, max_surge_percent=surge)]
+    if args.prefill and split:
+        require_splittable(args, device, model.shape, replicas.spec.task)
+        prefillers = _plan_pool(args.for_prefillers(), device, model, build, replace(split, is_prefiller=True))
+        scaling = prefill_autoscaling(args.prefill, device)
+        # An old one stops before a new one starts, which leaves the room to the decoders and fails no request.
+        pools.append(prefillers.bind(model, starter, name=PREFILLER, autoscaling_config=scaling, max_surge_percent=0))
+    max_lora_rank = replicas.spec.options["max_lora_rank"] if args.has_adapters else None
     # The Converter is the root, since Serve gives a root ports and a draining period that a replica has no use for.
     return serve.deployment(
         Converter,
@@ -133,17 +144,46 @@ def _bind_deployments(
         max_ongoing_requests=_CONVERTER_REQUESTS,
         max_surge_percent=100,
         logging_config=_NO_ACCESS_LOG,
-    ).bind(args, model, info.build, max_lora_rank, replica)
+    ).bind(args, model, build, max_lora_rank, *pools)
+
+
+class _Pool(NamedTuple):
+    """One deployment of engines: a model's replicas, or its prefillers."""
+
+    args: ModelArgs
+    spec: EngineSpec
+    info: DeploymentInfo
+
+    def bind(self, model: ServableModel, starter: EngineStarter, **options: object) -> serve.Application:
+        placement = self.info.placement
+        return serve.deployment(
+            Replica,
+            user_config=asdict(self.info),
+            ray_actor_options=placement.actor_options | {"runtime_env": _runtime_env()},
+            placement_group_bundles=placement.bundles,
+            placement_group_strategy=placement.strategy,
+            graceful_shutdown_timeout_s=self.args.drain_timeout_s,
+            health_check_period_s=2,
+            logging_config=_NO_ACCESS_LOG,
+            **options,
+        ).bind(self.args, self.spec.device, self.spec, self.info, model.record, starter)
+
+
+def _plan_pool(args: ModelArgs, device: Device, model: ServableModel, build: str, split: Split | None) -> _Pool:
+    placement = plan_placement(args, device, live_nodes())
+    spec = engine_spec(args, device, model.folder, model.shape, stage_bundles=placement.stage_bundles, url=model.url)
+    info = _deployment_info(args, model, spec, placement, build)
+    return _Pool(args, split_spec(spec, split) if split else spec, info)
 
 
 def _deployment_info(
-    args: ModelArgs, device: Device, model: ServableModel, spec: EngineSpec, placement: Placement
+    args: ModelArgs, model: ServableModel, spec: EngineSpec, placement: Placement, build: str
 ) -> DeploymentInfo:
-    capacity = sequences_at_once(args, device)
+    capacity = sequences_at_once(args, spec.device)
     adapter_slots = spec.options["max_loras"] if args.has_adapters else 0
     may_lack_slots = args.has_adapters and (args.adapter_dir is not None or len(args.adapters) >= adapter_slots)
     return DeploymentInfo(
-        build=uuid.uuid4().hex,
+        build=build,
         max_model_len=model.shape.served_length(args) or None,
         min_replicas=args.autoscaling.min_replicas,
         max_replicas=args.autoscaling.effective_max_replicas,
@@ -160,4 +200,9 @@ def _deployment_info(
         kept_for_base=max(1, capacity // 4) if may_lack_slots else 0,
         follows=args.follow is not None,
         record=model.record.to_json(),
+        prefill=_prefill_info(args.prefill) if args.prefill else None,
     )
+
+
+def _prefill_info(prefill: Prefill) -> PrefillInfo:
+    return PrefillInfo(prefill.autoscaling.min_replicas, prefill.autoscaling.effective_max_replicas, prefill.max_wait_s)

@@ -74,6 +74,15 @@ class RequestMetrics:
         self._unsent[self._tokens, ("key", key), ("kind", "prompt")] += prompt_tokens
         self._unsent[self._tokens, ("key", key), ("kind", "output")] += output_tokens
 
+    def count_prefill(self, outcome: str, moved_tokens: int) -> None:
+        prompts = _counter("prefills", "Long prompts, by whether their blocks came from a prefiller.", "outcome")
+        self._unsent[prompts, ("outcome", outcome)] += 1
+        self._unsent[(_counter("prefilled_tokens", "Tokens whose blocks came from a prefiller."),)] += moved_tokens
+
+    def set_prefill_gauges(self, replicas: int, waiting_tokens: int) -> None:
+        self._set_gauge("prefill_replicas", "Running prefillers.", replicas)
+        self._set_gauge("prefill_waiting_tokens", "This ingress's prompt tokens that want a prefiller.", waiting_tokens)
+
     def send_counts(self) -> None:
         """Call this about once a second. Ray's counters cost too much to be told of each request."""
         unsent, self._unsent = self._unsent, defaultdict(int)

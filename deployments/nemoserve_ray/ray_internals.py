@@ -56,12 +56,13 @@ async def unlisted_deployment(application: str, deployment: str) -> tuple[JsonOb
     return config.user_config, len(running[identity])
 
 
-async def running_replica_ids(application: str, deployment: str) -> list[str]:
+async def running_replica_ids(application: str, *deployments: str) -> list[str]:
     """The replicas that Serve routes to. Its details would leave them out while an update builds."""
     from ray.serve._private.common import DeploymentID
 
     running = await _controller()._all_running_replicas.remote()
-    return [replica.replica_id.unique_id for replica in running.get(DeploymentID(deployment, application), ())]
+    replicas = (replica for name in deployments for replica in running.get(DeploymentID(name, application), ()))
+    return [replica.replica_id.unique_id for replica in replicas]
 
 
 def application_being_built() -> str | None:
@@ -95,13 +96,12 @@ OnReplicas = Callable[[dict[str, JsonObject], bool], None]
 class ReplicaWatch:
     """Has the controller push its lists of replicas, as it does to Serve's routers, with one call for all of them."""
 
-    def __init__(self, deployment: str) -> None:
-        self._deployment = deployment
-        self._listeners: Mapping[str, OnReplicas] = {}
+    def __init__(self) -> None:
+        self._listeners: Mapping[tuple[str, str], OnReplicas] = {}
         self._client: LongPollClient | None = None
 
-    def follow(self, listeners: Mapping[str, OnReplicas]) -> None:
-        """`listeners` are by application. Call this again from time to time, since a client may stop by itself."""
+    def follow(self, listeners: Mapping[tuple[str, str], OnReplicas]) -> None:
+        """`listeners` are by deployment and application. Call this again and again, since a client may stop."""
         from ray.serve._private.common import DeploymentID
         from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
 
@@ -111,8 +111,8 @@ class ReplicaWatch:
             self._client.stop()
         self._listeners, self._client = listeners, None
         callbacks = {
-            (LongPollNamespace.DEPLOYMENT_TARGETS, DeploymentID(self._deployment, name)): partial(_pass_on, listener)
-            for name, listener in listeners.items()
+            (LongPollNamespace.DEPLOYMENT_TARGETS, DeploymentID(*names)): partial(_pass_on, listener)
+            for names, listener in listeners.items()
         }
         if callbacks:
             self._client = LongPollClient(_controller(), callbacks, asyncio.get_running_loop(), "nemoserve-ingress")

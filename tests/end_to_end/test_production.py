@@ -11,7 +11,6 @@ import subprocess
 
 import grpc
 import httpx
-import psutil
 import pytest
 import tritonclient.grpc as grpcclient
 import yaml
@@ -23,7 +22,7 @@ from tritonclient.utils import InferenceServerException
 from nemoserve_ray.serve_config import single_model_config
 from tests.end_to_end.shared_service import SharedService, StoppableService
 from tests.support.programs import program
-from tests.support.ray_cluster import BIN, PATIENCE_S, alive, free_port, titled, wait_for
+from tests.support.ray_cluster import BIN, PATIENCE_S, alive, free_port, listening, titled, wait_for
 from tests.support.references import ATLAS, ROOT, Reference
 from tests.support.triton_inputs import inputs_for, texts
 
@@ -73,15 +72,6 @@ def shared_service(tmp_path_factory):
 @pytest.fixture
 def service(shared_service):
     return shared_service.running()
-
-
-def listening(*processes):
-    """The host and port of each socket that these processes listen on."""
-    addresses = []
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):  # Ray's workers come and go.
-            addresses += [connection.laddr for connection in process.net_connections() if connection.status == "LISTEN"]
-    return addresses
 
 
 def is_loopback(host):

@@ -75,6 +75,15 @@ def titled(root, title):
     return sorted(found, key=psutil.Process.create_time)
 
 
+def listening(*processes):
+    """The host and port of each socket that these processes listen on."""
+    addresses = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):  # Ray's workers come and go.
+            addresses += [connection.laddr for connection in process.net_connections() if connection.status == "LISTEN"]
+    return addresses
+
+
 def janitors_of(owners):
     """The processes that clean up after these. A janitor is nobody's child, but its last argument names its owner."""
     owner_pids = {str(owner.pid) for owner in owners}
@@ -106,11 +115,11 @@ def _text_of_choice(choice):
     return choice["delta"].get("content") or ""
 
 
-def _call_replica(address, model, method, *arguments):
+def _call_replica(address, deployment, model, method, *arguments):
     from ray import serve
 
     ray.init(address, log_to_driver=False, ignore_reinit_error=True)
-    return serve.get_deployment_handle("Replica", model).options(method_name=method).remote(*arguments).result()
+    return serve.get_deployment_handle(deployment, model).options(method_name=method).remote(*arguments).result()
 
 
 class Endpoint:
@@ -127,9 +136,11 @@ class Endpoint:
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE_S, limits=limits, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE_S)
 
-    def behind_ingress(self, model, method, *arguments):
+    def behind_ingress(self, model, method, *arguments, deployment="Replica"):
         """Call a method of one of the model's Replicas directly, through a Serve handle."""
-        return self._handle_process.submit(_call_replica, self.ray_address, model, method, *arguments).result()
+        return self._handle_process.submit(
+            _call_replica, self.ray_address, deployment, model, method, *arguments
+        ).result()
 
     def channel_address(self, model):
         return ChannelAddress(**self.behind_ingress(model, "record_replica_metadata"))

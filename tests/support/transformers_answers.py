@@ -10,7 +10,9 @@ class Judge:
     """A reference checkpoint, converted into `folder` and run by transformers. A prompt is text or token ids."""
 
     def __init__(self, reference, folder, adapter=None):
-        self.folder = convert(reference.path, folder, merge=adapter.path if adapter else None)
+        self.folder = convert(
+            reference.path, folder, merge=adapter.path if adapter else None, tokenizer=reference.tokenizer
+        )
         self.model = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32).requires_grad_(False)
         self.model.generation_config.stop_strings = None
         self.tokenizer = AutoTokenizer.from_pretrained(self.folder)

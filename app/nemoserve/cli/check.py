@@ -5,6 +5,7 @@ It downloads no model and reads no weight. This module orders the checks, which 
 
 import os
 from argparse import Namespace
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from nemoserve.cli.checks.capacity import check_memory, check_resources
@@ -16,6 +17,7 @@ from nemoserve.cli.checks.paths import check_cache_dir
 from nemoserve.cli.checks.service import check_service
 from nemoserve.config import Device, ModelArgs
 from nemoserve.engine.devices import installed_device, resolve_device
+from nemoserve.engine.prefill_options import require_nixl, require_splittable
 from nemoserve.errors import ConfigError
 from nemoserve.json_types import JsonObject
 from nemoserve_ray.hardware import Hardware, cluster_to_join, find_hardware
@@ -84,9 +86,24 @@ def _check_model(args: ModelArgs, target: Target, findings: Findings) -> _Checke
             checkpoint.shape.check(args, device)
         except ConfigError as error:
             findings.mistake(error)
+    if args.prefill:
+        _check_prefill(args, device, checkpoint, target, findings)
     for sentence in ineffective_settings(args, device, only_generates=checkpoint.only_generates):
         findings.note(sentence)
     return _CheckedModel(device, checkpoint)
+
+
+def _check_prefill(
+    args: ModelArgs, device: Device, checkpoint: CheckpointFacts, target: Target, findings: Findings
+) -> None:
+    if args.prefill and args.prefill.engine:
+        check_engine_options(args.for_prefillers().engine, target, findings.about("prefill"))
+    try:
+        require_splittable(args, device, checkpoint.shape, checkpoint.task)
+        if not target.for_cluster:  # The image has it.
+            require_nixl()
+    except ConfigError as error:
+        findings.mistake(error)
 
 
 def _check_device(args: ModelArgs, target: Target, findings: Findings) -> Device | None:
@@ -116,9 +133,9 @@ def _check_capacity(
     """Print what each model's replicas need, and compare that with what the hardware has."""
     cluster_is_unknown = target.for_cluster and target.address == "local"
     hardware = Hardware("the cluster", nodes=[]) if cluster_is_unknown else find_hardware(target.address)
-    placements = {}
-    for name, args in models.items():
-        device, checkpoint = checked_models[name]
+    pools, placements = {}, {}
+    for name, args, (device, checkpoint) in _pools_of(models, checked_models):
+        pools[name] = args
         assert device, "a model with no device is a mistake, and then capacity is not checked"
         placements[name] = plan_placement(args, device, hardware.nodes)
         replicas = f"{args.autoscaling.min_replicas} to {args.autoscaling.effective_max_replicas} replicas"
@@ -128,4 +145,14 @@ def _check_capacity(
             check_memory(args, device, checkpoint.shape, hardware, findings.about(name))
         else:
             print(f"  {checkpoint.why_no_shape}")
-    check_resources(models, placements, hardware, findings)
+    check_resources(pools, placements, hardware, findings)
+
+
+def _pools_of(
+    models: dict[str, ModelArgs], checked_models: dict[str, _CheckedModel]
+) -> Iterator[tuple[str, ModelArgs, _CheckedModel]]:
+    """A model's prefillers are sized as a model of their own."""
+    for name, args in models.items():
+        yield name, args, checked_models[name]
+        if args.prefill:
+            yield f"{name} (prefill)", args.for_prefillers(), checked_models[name]

@@ -10,6 +10,7 @@ from nemoserve.engine.adapter_pool import AdapterLoader
 from nemoserve.engine.options import EngineSpec
 from nemoserve.engine.supervision.watchdog import WatchedEngine
 from nemoserve.protocol.calls import EngineStats
+from nemoserve.protocol.prefill import Prompt
 
 
 class EngineProcess(NamedTuple):
@@ -38,6 +39,11 @@ class Engine(WatchedEngine, AdapterLoader, Protocol):
 
     async def answers_finitely(self) -> bool:
         """Whether a short prompt gives only finite numbers."""
+
+    async def prefill(self, prompt: Prompt, adapter_version: str | None, request_id: str) -> bytes:
+        """Compute a prompt's blocks for a decoder, and say where they are."""
+
+    async def release_blocks(self, request_id: str) -> None: ...
 
     async def close(self) -> None: ...
 

@@ -39,6 +39,15 @@ _TEXT_ONLY = {"limit_mm_per_prompt": {"image": 0, "video": 0}}
 
 
 @dataclass(frozen=True)
+class Split:
+    """An engine's part in a model that has `prefill`."""
+
+    is_prefiller: bool
+    min_prompt_tokens: int
+    build: str  # Engines of one build have the same options, but for those that change no block.
+
+
+@dataclass(frozen=True)
 class EngineSpec:
     """All that a process needs to start one model's engine."""
 
@@ -53,6 +62,7 @@ class EngineSpec:
     has_adapters: bool = False
     adapts_experts: bool = False
     trusts_embeddings: bool = False  # Whether a client may send a prompt as embeddings.
+    split: Split | None = None
 
     @property
     def identity(self) -> str:

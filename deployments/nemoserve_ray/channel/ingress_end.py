@@ -9,15 +9,32 @@ from collections.abc import Callable
 
 from nemoserve.errors import ReplicaLostError
 from nemoserve.protocol.calls import Call, Frame, joined
+from nemoserve.protocol.prefill import Prompt
 from nemoserve_ray.channel import messages
 from nemoserve_ray.channel.connection import HANDSHAKE_TIMEOUT_S, READ_BYTES, Connection, tls_context
 from nemoserve_ray.channel.messages import WINDOW_BYTES, ChannelAddress, Fields
+
+
+class AskedQuestion:
+    """A decoder asks whether a prefiller will compute a prompt. It waits for one `reply`."""
+
+    def __init__(self, connection: Connection, number: int, prompt: Prompt) -> None:
+        self.prompt = prompt
+        # The tokens that were moved, or None if the connection was lost before the decoder had closed the question.
+        self.ended: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
+        self._connection = connection
+        self._number = number
+
+    def reply(self, location: bytes | None) -> None:
+        self._connection.send(messages.REPLY, self._number, location)
 
 
 class Answer:
     """The answer to one call. Whoever gets it must close it."""
 
     def __init__(self, channel: "Channel", number: int) -> None:
+        self.replica = ""
+        self.on_question: Callable[[AskedQuestion], None] = lambda question: question.reply(None)
         self._channel = channel
         self._number = number
         self._loop = asyncio.get_running_loop()
@@ -68,6 +85,7 @@ class Channel:
         self._on_change = on_change
         self._numbers = itertools.count()
         self._answers: dict[int, Answer] = {}
+        self._questions: dict[int, AskedQuestion] = {}
         self._calls_of_others = 0
         self._own_share = capacity
 
@@ -109,14 +127,27 @@ class Channel:
             for answer in self._answers.values():
                 answer.fail(ReplicaLostError("its connection ended"))
             self._answers.clear()
+            for question in self._questions.values():
+                question.ended.set_result(None)
 
     def _handle(self, message: Fields) -> None:
-        if message[0] == messages.LOAD:
+        kind = message[0]
+        if kind in (messages.FRAME, messages.ERROR):
+            self._add_to_answer(*message)
+        elif kind == messages.LOAD:
             _, self._calls_of_others, ingresses = message
             self._own_share = math.ceil(self._capacity / ingresses)
             self._on_change()
-            return
-        kind, number, fields = message
+        elif kind == messages.QUESTION:
+            _, number, call_number, prompt = message
+            question = self._questions[number] = AskedQuestion(self.connection, number, Prompt(*prompt))
+            if answer := self._answers.get(call_number):
+                answer.on_question(question)
+        else:
+            _, number, moved_tokens = message
+            self._questions.pop(number).ended.set_result(moved_tokens)
+
+    def _add_to_answer(self, kind: int, number: int, fields: Fields) -> None:
         answer = self._answers.get(number)
         if answer is None:  # It was cancelled while this was on its way.
             return

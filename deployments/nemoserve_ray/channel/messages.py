@@ -12,11 +12,14 @@ Fields = list[Any]
 CALL = 0  # With the `Call`.
 CANCEL = 1
 CREDIT = 2  # With how many more bytes of the answer its client has taken.
+REPLY = 6  # With the number of a question instead, and where the blocks are.
 
 # From the replica.
 FRAME = 3  # With the call's number and the `Frame`.
 ERROR = 4  # With the call's number and `error_fields`. It ends the call.
 LOAD = 5  # With how many calls it holds for other ingresses, and how many ingresses it has. Also a sign of life.
+QUESTION = 7  # With a number of its own, the call's number, and a `Prompt`.
+QUESTION_CLOSED = 8  # With that first number, and the tokens that were moved. It may come after its call has ended.
 
 # A replica sends an answer no further ahead of its client than this, so that a slow reader holds up no other.
 WINDOW_BYTES = 64 * 2**10

@@ -2,16 +2,19 @@
 
 import asyncio
 import hmac
+import itertools
 import logging
 import secrets
 import ssl
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from functools import partial
+from typing import NamedTuple
 
 from nemoserve.background import keep_running
 from nemoserve.errors import NemoserveError, ReplicaLostError
 from nemoserve.protocol.calls import Call, Frame
+from nemoserve.protocol.prefill import Prompt, current_ingress
 from nemoserve_ray.channel import messages
 from nemoserve_ray.channel.connection import HANDSHAKE_TIMEOUT_S, READ_BYTES, Connection, tls_context
 from nemoserve_ray.channel.messages import WINDOW_BYTES, ChannelAddress, Fields
@@ -33,12 +36,43 @@ class _RunningCall:
 
 
 class _Ingress:
-    """One ingress that is connected, and its calls by their numbers."""
+    """One ingress that is connected, with its calls and the questions that it has been asked, by their numbers."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
+        self.is_connected = True
         self.calls: dict[int, _RunningCall] = {}
+        self.questions: dict[int, asyncio.Future[bytes | None]] = {}
+        self.question_numbers = itertools.count()
         self.told_load: tuple[int, int] | None = None
+
+
+class _Question:
+    def __init__(self, ingress: _Ingress, call_number: int, prompt: Prompt) -> None:
+        self._ingress = ingress
+        self._number = next(ingress.question_numbers)
+        self._reply: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
+        ingress.questions[self._number] = self._reply
+        ingress.connection.send(messages.QUESTION, self._number, call_number, prompt)
+
+    async def reply(self) -> bytes | None:
+        return await self._reply
+
+    def close(self, moved_tokens: int) -> None:
+        del self._ingress.questions[self._number]
+        self._ingress.connection.send(messages.QUESTION_CLOSED, self._number, moved_tokens)
+
+
+class _IngressOfCall(NamedTuple):
+    ingress: _Ingress
+    call_number: int
+
+    @property
+    def is_connected(self) -> bool:
+        return self.ingress.is_connected
+
+    def ask(self, prompt: Prompt) -> _Question:
+        return _Question(self.ingress, self.call_number, prompt)
 
 
 class ChannelServer:
@@ -106,6 +140,7 @@ class ChannelServer:
         try:
             await ingress.connection.receive(partial(self._handle, ingress))
         finally:
+            ingress.is_connected = False
             self._ingresses.remove(ingress)
             self._something_ended.set()
             for running in ingress.calls.values():
@@ -115,6 +150,10 @@ class ChannelServer:
         kind, number = message[:2]
         if kind == messages.CALL:
             self._begin(ingress, number, messages.call_from(message[2]))
+        elif kind == messages.REPLY:
+            reply = ingress.questions.get(number)
+            if reply and not reply.done():
+                reply.set_result(message[2])
         elif running := ingress.calls.get(number):  # It may have ended while the message was on its way.
             if kind == messages.CANCEL:
                 running.task.cancel()
@@ -124,7 +163,7 @@ class ChannelServer:
 
     def _begin(self, ingress: _Ingress, number: int, call: Call) -> None:
         running = ingress.calls[number] = _RunningCall()
-        running.task = asyncio.create_task(self._run(ingress.connection, number, call, running))
+        running.task = asyncio.create_task(self._run(ingress, number, call, running))
         running.task.add_done_callback(lambda _: self._end(ingress, number))
         self._open_calls += 1
         self._tell_load(ingress)
@@ -135,7 +174,9 @@ class ChannelServer:
         self._something_ended.set()
         self._tell_load(ingress)
 
-    async def _run(self, connection: Connection, number: int, call: Call, running: _RunningCall) -> None:
+    async def _run(self, ingress: _Ingress, number: int, call: Call, running: _RunningCall) -> None:
+        connection = ingress.connection
+        current_ingress.set(_IngressOfCall(ingress, number))
         if not self._places.try_acquire():
             await self._places.acquire(call.tenant.name if call.tenant else "")
         try:

@@ -71,6 +71,26 @@ def _alias_report(names: ModelNames, alias: str) -> dict[str, object]:
     return {"targets": {} if problem else names.visible_shares(alias), "error": problem}
 
 
+def _prefill_report(model: ServedModel) -> dict[str, object] | None:
+    if not (model.info and model.info.prefill):
+        return None
+    info, state, counts = model.info.prefill, model.state.prefill, model.total_counts
+    return {
+        "replicas": {
+            "running": state.running,
+            "starting": state.starting,
+            "target": state.target,
+            "min": info.min_replicas,
+            "max": info.max_replicas,
+        },
+        "waiting_tokens": counts.waiting_tokens,
+        "prefilled": counts.prefilled,
+        "prefilled_tokens": counts.prefilled_tokens,
+        "not_prefilled": counts.not_prefilled,
+        "last_error": state.error,
+    }
+
+
 def _model_report(model: ServedModel, caller: Caller) -> dict[str, object]:
     """One model's part of `/status`. Its counts are those of all the ingress's replicas together."""
     info = model.info
@@ -96,6 +116,7 @@ def _model_report(model: ServedModel, caller: Caller) -> dict[str, object]:
         "retried": counts.retried,
         "resumed": counts.resumed,
         "adapters": adapters,
+        "prefill": _prefill_report(model),
         "resources": model.status.resources,
         "last_error": model.status.last_error,
     }

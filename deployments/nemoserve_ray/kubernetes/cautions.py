@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from nemoserve.config import ModelArgs
 from nemoserve.json_types import JsonObject
 from nemoserve_ray.kubernetes.settings import ManifestSettings
-from nemoserve_ray.model.deployment_info import REPLICA, builder_name
+from nemoserve_ray.model.deployment_info import PREFILLER, REPLICA, builder_name
 
 # It starts as a path does, or ends as a file's name does. A text with braces is a template, not the path of one.
 _LOOKS_LIKE_PATH = re.compile(r"(~|\.{0,2})/[^{}\n]*|[^{}\n:]+\.(jinja2?|j2|py|json|ya?ml)")
@@ -31,7 +31,7 @@ def about_a_service(config: JsonObject, settings: ManifestSettings) -> Iterator[
             yield f"{name}: it is not nemoserve's, so it gets no pods. Add a worker group if it needs CPUs or GPUs."
         for deployment in application.get("deployments") or ():
             overridden = [key for key in _PLACEMENT_KEYS if key in deployment]
-            if builder == "build_model" and deployment["name"] == REPLICA and overridden:
+            if builder == "build_model" and deployment["name"] in (REPLICA, PREFILLER) and overridden:
                 yield f"{name}: its pods are made from `args` alone, and may not suit the Replica's `{overridden[0]}`."
     if settings.in_place:
         yield (
@@ -58,7 +58,8 @@ def _about_engine_paths(models: Mapping[str, ModelArgs], settings: ManifestSetti
 
 
 def _about_accelerator_types(models: Mapping[str, ModelArgs], settings: ManifestSettings) -> Iterator[str]:
-    accelerated = [args for args in models.values() if args.device != "cpu"]
+    pools = [*models.values(), *(args.for_prefillers() for args in models.values() if args.prefill)]
+    accelerated = [args for args in pools if args.device != "cpu"]
     types = sorted({args.accelerator_type for args in accelerated if args.accelerator_type})
     if len(types) > 1:
         yield (

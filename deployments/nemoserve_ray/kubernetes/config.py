@@ -122,4 +122,10 @@ def _pinned_to_its_pods(user_args: JsonObject, settings: ManifestSettings, *, ta
     if model.workers > 1:  # So that placement goes by this model's pods, even while there are none.
         args["devices_per_node"] = workers_per_pod(model)
     args["node_resource"] = pod_shape(model, take_turns=take_turns).ray_resource
+    if model.prefill and not take_turns:
+        prefillers = model.for_prefillers()
+        pinning: JsonObject = {"node_resource": pod_shape(prefillers).ray_resource}
+        if prefillers.workers > 1:
+            pinning["devices_per_node"] = workers_per_pod(prefillers)
+        args["prefill"] = model.prefill.model_dump(exclude_unset=True) | pinning
     return args

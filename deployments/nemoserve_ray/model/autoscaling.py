@@ -4,11 +4,12 @@ Serve scales on the requests that the engines hold plus those that wait in the i
 and 5 at most, are for short calls; an engine batches dozens, and takes a minute to start.
 """
 
-from nemoserve.config import Autoscaling, Device, IngressArgs, ModelArgs
+from nemoserve.config import Autoscaling, Device, IngressArgs, ModelArgs, Prefill
 from nemoserve.engine.options import sequences_at_once
 from nemoserve.json_types import JsonObject
 
 _TARGET_REQUESTS = {"cuda": 32, "cpu": 8, "neuron": 8}
+_TARGET_PROMPT_TOKENS = {"cuda": 16384, "cpu": 4096}
 _INGRESS_TARGET_REQUESTS = 128
 _MOST_INGRESSES_ON_THE_HEAD = 8
 _MOST_INGRESSES = 512
@@ -21,6 +22,12 @@ def autoscaling_config(args: ModelArgs, device: Device) -> JsonObject:
         # Half a batch, so that the running replicas have room for the load that comes while another starts.
         target = max(1, sequences_at_once(args, device) / 2)
     return _with_defaults(args.autoscaling, args.autoscaling.effective_max_replicas, target)
+
+
+def prefill_autoscaling(prefill: Prefill, device: Device) -> JsonObject:
+    """The `autoscaling_config` of a model's Prefiller. What Serve takes for its requests are prompt tokens."""
+    target = prefill.target_prompt_tokens or _TARGET_PROMPT_TOKENS[device]
+    return _with_defaults(prefill.autoscaling, prefill.autoscaling.effective_max_replicas, target)
 
 
 def ingress_autoscaling(args: IngressArgs, head_cores: int) -> JsonObject:

@@ -37,9 +37,9 @@ class Converter:
     """The Serve deployment. The ingress calls its public methods."""
 
     async def __init__(  # type: ignore[misc]  # Serve awaits it.
-        self, args: ModelArgs, model: ServableModel, build: str, max_rank: int | None, replica: DeploymentHandle
+        self, args: ModelArgs, model: ServableModel, build: str, max_rank: int | None, *replicas: DeploymentHandle
     ) -> None:
-        """`max_rank` is None for a model without adapters. `replica` is bound only so that Serve deploys it."""
+        """`max_rank` is None for a model without adapters. `replicas` are bound only so that Serve deploys them."""
         name = serve.get_replica_context().app_name
         metrics = ConversionMetrics(name)
         if model.converted_now:  # The actor that converted it was gone before Ray could ask it for metrics.

@@ -16,10 +16,18 @@ from nemoserve_ray.model.placement import Placement
 # The names of the deployments.
 CONVERTER = "Converter"
 INGRESS = "Ingress"
+PREFILLER = "Prefiller"  # Only a model with `prefill` has it. Its `Replica` is then the decoder.
 REPLICA = "Replica"
 
 # An application whose name starts like this belongs to a self-test, and the service's ingress leaves it alone.
 SELFTEST_PREFIX = "nemoserve-selftest-"
+
+
+@dataclass(frozen=True)
+class PrefillInfo:
+    min_replicas: int
+    max_replicas: int
+    max_wait_s: float
 
 
 @dataclass(frozen=True)
@@ -43,10 +51,12 @@ class DeploymentInfo:
     kept_for_base: int = 0  # Requests that one replica takes beyond `capacity`, so that the base always finds room.
     follows: bool = False
     record: JsonObject | None = None  # The `VersionRecord` that it was built with, as JSON.
+    prefill: PrefillInfo | None = None
 
     @classmethod
     def from_json(cls, fields: JsonObject) -> "DeploymentInfo":
-        return cls(**{**fields, "placement": Placement(**fields["placement"])})
+        prefill = PrefillInfo(**fields["prefill"]) if fields.get("prefill") else None
+        return cls(**{**fields, "placement": Placement(**fields["placement"]), "prefill": prefill})
 
 
 def builder_name(import_path: str) -> str | None:
@@ -62,6 +72,11 @@ def preparation_key(args: Mapping[str, object]) -> str:
     """
     canonical = json.dumps(args, sort_keys=True, default=str)
     return "preparation/" + hashlib.sha256(canonical.encode()).hexdigest()
+
+
+def prefillers_build(build: str) -> str:
+    """What stands for the build in the keys of the prefillers' notes, since their errors are not the model's."""
+    return f"{build}/prefill"
 
 
 def start_key(build: str) -> str:

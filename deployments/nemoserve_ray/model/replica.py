@@ -13,6 +13,7 @@ from nemoserve.config import Device, ModelArgs
 from nemoserve.conversion.version_records import VersionRecord
 from nemoserve.engine.interface import EngineStarter
 from nemoserve.engine.options import EngineSpec
+from nemoserve.engine.prefill_options import listening_at
 from nemoserve.engine.requests.gate import VersionGate
 from nemoserve.errors import EngineStartError, ReplicaLostError
 from nemoserve.following.identity import lineage_of
@@ -21,7 +22,7 @@ from nemoserve.protocol.calls import Call, EngineStats, Frame
 from nemoserve_ray import ray_internals
 from nemoserve_ray.channel.replica_end import ChannelServer
 from nemoserve_ray.model import group_nodes
-from nemoserve_ray.model.deployment_info import DeploymentInfo, error_note, fault_key, start_key
+from nemoserve_ray.model.deployment_info import DeploymentInfo, error_note, fault_key, prefillers_build, start_key
 from nemoserve_ray.model.engine_actor import EngineActor
 from nemoserve_ray.model.version_notes import Location
 from nemoserve_ray.model.weight_swapper import WeightSwapper, first_bulletin
@@ -32,7 +33,7 @@ logger = logging.getLogger("ray.serve")
 
 
 class Replica(EngineActor):
-    """The Serve deployment. Requests come over its channels, and not through Serve."""
+    """The class of the Replica and Prefiller deployments. Requests come over its channels, and not through Serve."""
 
     _channels: ChannelServer | None = None  # None until the engine has started.
 
@@ -49,11 +50,15 @@ class Replica(EngineActor):
         context = serve.get_replica_context()
         name, own_id = context.app_name, context.replica_id.unique_id
         super().__init__(args, device, log_name=own_id)
-        self._build = build = info.build
+        is_prefiller = spec.split is not None and spec.split.is_prefiller
+        self._build = prefillers_build(info.build) if is_prefiller else info.build  # In the keys of its notes.
+        host = ray.util.get_node_ip_address()
+        if spec.split:
+            spec = listening_at(spec, host)
         self._spec = spec
         try:
             if args.follow:
-                bulletin = await first_bulletin(name, lineage_of(name, args, record.layout), build)
+                bulletin = await first_bulletin(name, lineage_of(name, args, record.layout), info.build)
                 self._gate = VersionGate(own_id, bulletin.record.start_version.id)
                 await self.start_engine(spec.with_weights(*bulletin.locations[self._gate.version]), name, starter)
                 swapper = WeightSwapper(self, self._gate, name, bulletin, args.follow.swap_timeout_s)
@@ -64,14 +69,14 @@ class Replica(EngineActor):
                 self._gate = VersionGate(own_id, record.serving)
                 await self.start_engine(spec, name, starter)
         except EngineStartError as error:
-            ray_internals.write_note(start_key(build), error_note(str(error)))
+            ray_internals.write_note(start_key(self._build), error_note(str(error)))
             raise
-        ray_internals.write_note(start_key(build), None)
+        ray_internals.write_note(start_key(self._build), None)
         self._own_node = ray.get_runtime_context().get_node_id()
         self._other_nodes = group_nodes.node_ids() - {self._own_node}
         # Requests beyond a batch wait in the ingress, where a new replica can still take them.
         channels = ChannelServer(self.answer, capacity=info.capacity + info.kept_for_base)
-        await channels.start(ray.util.get_node_ip_address())
+        await channels.start(host)
         self._channels = channels
 
     async def record_replica_metadata(self) -> JsonObject:

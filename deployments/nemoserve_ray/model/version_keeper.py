@@ -23,7 +23,7 @@ from nemoserve.following.rollout import ReplicaReport, Rollout
 from nemoserve.following.run import FollowedRun, awaits_first_save
 from nemoserve_ray import ray_internals
 from nemoserve_ray.model import version_notes
-from nemoserve_ray.model.deployment_info import REPLICA
+from nemoserve_ray.model.deployment_info import PREFILLER, REPLICA
 from nemoserve_ray.model.shard_tasks import run_on_ray
 from nemoserve_ray.model.version_notes import Bulletin, Location
 
@@ -140,7 +140,7 @@ class VersionKeeper:
     async def _keep_rolling_out(self) -> None:
         while True:
             self._has_work.clear()
-            replicas = await ray_internals.running_replica_ids(self._name, REPLICA)
+            replicas = await ray_internals.running_replica_ids(self._name, REPLICA, PREFILLER)
             self._reports = await asyncio.to_thread(self._read_reports, replicas)
             if failure := await asyncio.to_thread(version_notes.read_failure, self._lineage):
                 await self._change(partial(history.refuse, **failure._asdict()))

@@ -41,6 +41,7 @@ class CheckpointFacts:
     why_no_shape: str = f"it was not read; {_CHECKED_LATER}"
     adapter_base: AdapterBase | None = None  # The layers and shapes that its adapters must match.
     only_generates: bool = False  # True if it is known to do nothing but generate text.
+    task: str | None = None  # Known only for a checkpoint that nemoserve converts.
 
 
 def check_checkpoint(args: ModelArgs, target: Target, findings: Findings) -> CheckpointFacts:
@@ -132,7 +133,9 @@ def _read_nemo_checkpoint(
     for note in plan.notes:
         findings.warn(f"args.checkpoint: {note}")
     shape = ModelShape.from_config(plan.config, plan.weight_bytes)
-    return CheckpointFacts(shape, adapter_base=AdapterBase.from_plan(plan), only_generates=plan.task == "generate")
+    return CheckpointFacts(
+        shape, adapter_base=AdapterBase.from_plan(plan), only_generates=plan.task == "generate", task=plan.task
+    )
 
 
 def check_adapters(args: ModelArgs, checkpoint: CheckpointFacts, target: Target, findings: Findings) -> None:

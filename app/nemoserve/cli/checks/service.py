@@ -15,11 +15,11 @@ from nemoserve.json_types import JsonObject
 from nemoserve_ray.ingress.access import is_loopback, warnings_at_start
 from nemoserve_ray.ingress.teams.caller import Caller
 from nemoserve_ray.ingress.teams.key_ring import KeyRing
-from nemoserve_ray.model.deployment_info import CONVERTER, INGRESS, REPLICA, builder_name
+from nemoserve_ray.model.deployment_info import CONVERTER, INGRESS, PREFILLER, REPLICA, builder_name
 from nemoserve_ray.serve_config import TRITON_SERVICER
 from nemoserve_ray.serve_switches import LOCAL_SERVE_SWITCHES
 
-_DEPLOYMENTS_BY_BUILDER = {"build_ingress": (INGRESS,), "build_model": (CONVERTER, REPLICA)}
+_DEPLOYMENTS_BY_BUILDER = {"build_ingress": (INGRESS,), "build_model": (CONVERTER, REPLICA, PREFILLER)}
 _OPTIONAL_SWITCH = "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S"  # Behind a load balancer it is rightly left out.
 _KEYS_OF_SERVES_ROUTING = {"max_ongoing_requests", "max_queued_requests", "request_router_config"}
 _MIN_SWITCH_SIMILARITY = 0.93  # From 0 to 1. It is high, since the names of Serve's switches are all much alike.
@@ -115,11 +115,12 @@ def _check_deployment_overrides(
                 f"deployments: `num_replicas` has no effect on {override.name}, which scales by itself. "
                 f"Write `autoscaling: {{min_replicas: {override.num_replicas}}}` in `args`."
             )
-        for key in sorted(override.model_fields_set & _KEYS_OF_SERVES_ROUTING) if override.name == REPLICA else ():
-            findings.warn(
-                f"deployments: `{key}` has no effect on {REPLICA}, whose requests do not pass through Serve's router. "
-                "Write `engine: {max_num_seqs: N}` or `max_queued_requests` in `args`."
-            )
+        if override.name in (REPLICA, PREFILLER):
+            for key in sorted(override.model_fields_set & _KEYS_OF_SERVES_ROUTING):
+                findings.warn(
+                    f"deployments: `{key}` has no effect on {override.name}, whose requests do not pass through "
+                    "Serve's router. Write `engine: {max_num_seqs: N}` or `max_queued_requests` in `args`."
+                )
 
 
 def _check_ingress(

@@ -33,6 +33,7 @@ _RESUMABLE_VALUES: dict[str, tuple[object, ...]] = {
 }
 _PLAIN_VALUES: dict[str, object] = {"tool_choice": "none", "response_format": {"type": "text"}}
 _KEYS_FOR_STORED_STATE = ("previous_response_id", "background", "conversation")
+_TRANSFER_KEYS = ("kv_transfer_params", "ec_transfer_params")
 _MAX_LENGTH_PENALTY = 40  # It is an exponent of the length, and must not overflow for ten million tokens.
 _MAX_QUOTED_KEY_LENGTH = 40
 
@@ -45,6 +46,16 @@ def refuse_fields_vllm_does_not_check(body: JsonObject) -> None:
     if body.get("use_beam_search") and not _is_valid_length_penalty(body.get("length_penalty", 1)):
         message = f"`length_penalty` must be a number from -{_MAX_LENGTH_PENALTY} to {_MAX_LENGTH_PENALTY}."
         raise RefusedError(message, 400, "invalid_input")
+
+
+def without_transfer_params(body: JsonObject) -> JsonObject:
+    """They name an address for the engine to dial, and blocks for it to take as its own."""
+    extra_args = body.get("vllm_xargs")
+    if isinstance(extra_args, dict) and (kept_args := without_transfer_params(extra_args)) is not extra_args:
+        body = body | {"vllm_xargs": kept_args}
+    if body.keys().isdisjoint(_TRANSFER_KEYS):
+        return body
+    return {key: value for key, value in body.items() if key not in _TRANSFER_KEYS}
 
 
 def refuse_stored_state(body: JsonObject) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nemoserve.protocol.calls import Resumption, Tenant
+from nemoserve.protocol.prefill import AskableIngress
 
 
 class ChatFormat(NamedTuple):
@@ -14,6 +15,14 @@ class ChatFormat(NamedTuple):
     template: str
     add_special_tokens: bool | None
     keeps_special_tokens: bool
+
+
+class PrefillOffer(NamedTuple):
+    """What a decoder needs to have a prompt computed elsewhere."""
+
+    ingress: AskableIngress
+    min_prompt_tokens: int
+    engine: str  # As a `Prompt` has it.
 
 
 @dataclass
@@ -28,6 +37,7 @@ class Generation:
     unreported_stops: Sequence[str] = ()  # Stop strings that stand in for EOS, and are to look like it.
     is_plain_text: bool = False  # Whether no parser reads the answer token by token.
     is_beam_search: bool = False  # If so, each step comes as a prompt of its own.
+    prefill_offer: PrefillOffer | None = None
 
     # From the engine.
     not_resumable: str | None = None  # Why another replica could not continue this answer.

@@ -21,8 +21,9 @@ from nemoserve.engine.requests.bodies import (
     refuse_stored_state,
     why_not_resumable,
     with_stops,
+    without_transfer_params,
 )
-from nemoserve.engine.requests.generation import Generation
+from nemoserve.engine.requests.generation import Generation, PrefillOffer
 from nemoserve.engine.requests.pooling import (
     POOLING_PATHS,
     PoolingInputs,
@@ -30,6 +31,7 @@ from nemoserve.engine.requests.pooling import (
     recorded_prefixes,
     with_chats_as_token_ids,
 )
+from nemoserve.engine.requests.prefilling import answer_prefill
 from nemoserve.errors import RefusedError, ReplicaLostError
 from nemoserve.json_types import JsonObject
 from nemoserve.protocol.calls import (
@@ -45,6 +47,7 @@ from nemoserve.protocol.calls import (
     whole_answer,
 )
 from nemoserve.protocol.error_shapes import error_body
+from nemoserve.protocol.prefill import PREFILL_PATH, current_ingress
 
 # vLLM would also score pairs of texts with a reward model, by joining them in a way that it was not trained on.
 _REWARD_PATHS = ("/classify", "/pooling", "/tokenize", "/detokenize")
@@ -58,6 +61,7 @@ class RequestHandler:
         """A `fetcher` is needed for adapters in a bucket, if the engine has workers on other nodes."""
         self._engine = engine
         self._engine_identity = spec.identity
+        self._split = spec.split
         self._base_stops = _read_stop_strings(spec.folder)
         self._parses_reasoning = bool(spec.options.get("reasoning_parser"))
         self._trusts_templates = spec.trusts_templates
@@ -67,9 +71,15 @@ class RequestHandler:
         self.routes = [path for path in engine.routes if spec.task != "reward" or path in _REWARD_PATHS]
         self._adapters = AdapterRequests(engine, spec, fetcher) if spec.has_adapters else None
 
-    async def answer(self, call: Call) -> AsyncGenerator[Frame, None]:
+    def answer(self, call: Call) -> AsyncGenerator[Frame, None]:
         """Yield the answer in frames. Closing the generator aborts the request."""
-        client_body = orjson.loads(call.body or b"{}")
+        if call.path == PREFILL_PATH:
+            return answer_prefill(self._engine, self._block_identity, call, self.keep_adapter_loaded(call.adapter))
+        return self._answer_client(call)
+
+    async def _answer_client(self, call: Call) -> AsyncGenerator[Frame, None]:
+        body_as_sent = orjson.loads(call.body or b"{}")
+        client_body = without_transfer_params(body_as_sent)
         if call.path == INVOCATIONS_PATH:
             call = call._replace(path=path_of_invocation(client_body, self.routes))
         self._require_call_suits_engine(call)
@@ -79,7 +89,7 @@ class RequestHandler:
             body, added_stops = self._body_with_stops(call.path, prepared)
             if needs_tokenizing(call.path, body):
                 body = await with_chats_as_token_ids(body, self._tokenize)
-            if body is not client_body:
+            if body is not body_as_sent:
                 call = call._replace(body=orjson.dumps(body))
             generation = Generation(
                 call.resumption,
@@ -89,6 +99,7 @@ class RequestHandler:
                 unreported_stops=added_stops if call.path == MESSAGES_PATH else (),
                 is_plain_text=not self._parses_reasoning and asks_for_plain_text(call.path, client_body),
                 is_beam_search=bool(client_body.get("use_beam_search")),
+                prefill_offer=self._prefill_offer(),
                 not_resumable=self._engine.not_resumable or why_not_resumable(client_body),
             )
             async with aclosing(AsgiCall(call, self._engine_identity, generation).frames(self._engine.app)) as frames:
@@ -117,6 +128,17 @@ class RequestHandler:
     async def free_idle_adapters(self) -> None:
         if self._adapters:
             await self._adapters.free_idle()
+
+    @property
+    def _block_identity(self) -> str:
+        """It is equal for engines that may use each other's blocks."""
+        return f"{self._engine_identity} {self._split and self._split.build}"
+
+    def _prefill_offer(self) -> PrefillOffer | None:
+        ingress = current_ingress.get()
+        if self._split is None or ingress is None:
+            return None
+        return PrefillOffer(ingress, self._split.min_prompt_tokens, self._block_identity)
 
     async def _tokenize(self, body: JsonObject) -> list[int]:
         call = AsgiCall(Call("/tokenize", orjson.dumps(body), "tokenize"), self._engine_identity, Generation())

@@ -25,6 +25,7 @@ from nemoserve.engine.vllm_internals.merging import merge_when_busy
 from nemoserve.engine.vllm_internals.no_repeat import generate_without_repeats
 from nemoserve.engine.vllm_internals.pending_tokens import count_pending_too
 from nemoserve.engine.vllm_internals.sampler_limits import require_within_sampler_limits
+from nemoserve.engine.vllm_internals.split import generate_with_prefiller, is_worth_asking
 from nemoserve.engine.vllm_internals.virtual_tokens import with_virtual_tokens, within_context, without_virtual_tokens
 from nemoserve.protocol.calls import Resumption
 from nemoserve.protocol.sampling import ADD_BOS, NO_REPEAT_NGRAM_SIZE
@@ -72,10 +73,14 @@ class ResumableLLM(AsyncLLM):
             generation.prompt_tokens += _length_of(prompt)
         generation.started = True
 
+        request = GenerateRequest(prompt, sampling_params, request_id, kwargs)
+        offer = None if table is not None or generation.is_beam_search else generation.prefill_offer
         if generation.resumption and generation.resumption.token_ids:
-            outputs = self._resume(GenerateRequest(prompt, sampling_params, request_id, kwargs), generation.resumption)
+            outputs = self._resume(request, generation.resumption)
         elif ngram_size := extra_args.get(NO_REPEAT_NGRAM_SIZE):
-            outputs = self._without_repeats(GenerateRequest(prompt, sampling_params, request_id, kwargs), ngram_size)
+            outputs = self._without_repeats(request, ngram_size)
+        elif offer and is_worth_asking(request, offer):
+            outputs = generate_with_prefiller(self, request, offer)
         else:
             outputs = self.generate_once(prompt, sampling_params, request_id, **kwargs)
         return self._record_outputs(outputs, generation, sampling_params, kwargs.get("priority"))

@@ -28,6 +28,7 @@ from vllm.usage.usage_lib import UsageContext
 from nemoserve.adapters.peft import has_virtual_tokens
 from nemoserve.engine.interface import EngineProcess
 from nemoserve.engine.virtual_tables import read_virtual_table
+from nemoserve.engine.vllm_internals import split
 from nemoserve.engine.vllm_internals.chat_formats import honour_chat_formats
 from nemoserve.engine.vllm_internals.command_line import parse_options
 from nemoserve.engine.vllm_internals.engine_config import engine_config
@@ -39,6 +40,7 @@ from nemoserve.engine.vllm_internals.virtual_tokens import refusing_clients_embe
 from nemoserve.errors import ArgumentError, EngineError, RefusedError, ReplicaLostError
 from nemoserve.json_types import JsonObject
 from nemoserve.protocol.calls import INFERENCE_PATHS, EngineStats
+from nemoserve.protocol.prefill import Prompt
 
 let_answers_end_with_the_context()
 
@@ -173,12 +175,21 @@ class VllmServer:
 
     async def swap_weights(self, folder: Path) -> None:
         engine = self._engine
-        await engine.pause_generation(mode="abort")  # This also empties the prefix cache.
+        await engine.pause_generation(mode="abort")
+        if not await engine.reset_prefix_cache():  # The pause does so too, but says nothing if blocks are still held.
+            raise EngineError("vLLM could not empty its prefix cache.")
         failures = await engine.collective_rpc("nemoserve_swap_weights", args=(str(folder), self.rebuilds_to_swap))
         if failure := next(filter(None, failures), None):
             raise EngineError(f"vLLM could not load the weights: {failure}")
         engine.model_config.model = str(folder)  # The earlier folder may be removed.
         await engine.resume_generation()
+
+    async def prefill(self, prompt: Prompt, adapter_version: str | None, request_id: str) -> bytes:
+        adapter = self._lora_requests[adapter_version] if adapter_version else None
+        return await split.prefill(self._engine, prompt, adapter, request_id)
+
+    async def release_blocks(self, request_id: str) -> None:
+        await split.release_blocks(self._engine, request_id)
 
     async def answers_finitely(self) -> bool:
         return await probe(self._engine)

@@ -12,16 +12,26 @@ from pydantic import TypeAdapter
 from nemoserve.conversion.version_records import VersionRecord
 from nemoserve.json_types import JsonObject
 from nemoserve_ray import ray_internals
-from nemoserve_ray.ingress.models.phases import DeploymentState, ModelStatus, Phase, ReplicaError, model_status
+from nemoserve_ray.ingress.models.phases import (
+    DeploymentState,
+    ModelStatus,
+    Phase,
+    PrefillState,
+    ReplicaError,
+    model_status,
+)
 from nemoserve_ray.model.deployment_info import (
     CONVERTER,
+    PREFILLER,
     REPLICA,
     DeploymentInfo,
     builder_name,
     fault_key,
+    prefillers_build,
     preparation_key,
     start_key,
 )
+from nemoserve_ray.model.placement import describe_resources
 from nemoserve_ray.model.version_notes import read_bulletin
 
 REMOVED = ModelStatus(Phase.FAILED, "it was removed from the serve config")
@@ -125,9 +135,25 @@ async def _read_state(name: str, application: JsonObject) -> DeploymentState:
     info = state.info
     start_error, fault = await asyncio.to_thread(_read_replica_errors, info.build)
     state = replace(state, start_error=start_error, fault=fault)
+    if info.prefill:
+        state = replace(state, prefill=await _read_prefill_state(name, application, info.build))
     if info.follows and (bulletin := await asyncio.to_thread(read_bulletin, name)):
         return replace(state, record=bulletin.record, follow_fault=bulletin.fault)
     return replace(state, record=VersionRecord.from_json(info.record) if info.record else None)
+
+
+async def _read_prefill_state(name: str, application: JsonObject, build: str) -> PrefillState:
+    deployment = application["deployments"].get(PREFILLER)
+    if deployment is None:  # An update is being built.
+        running = len(await ray_internals.running_replica_ids(name, PREFILLER))
+        return PrefillState(target=running, running=running)
+    state = await _state_of_listed_deployment(deployment)
+    start_error, fault = await asyncio.to_thread(_read_replica_errors, prefillers_build(build))
+    last_error = start_error or fault
+    error = last_error.message if last_error else None
+    if state.unplaced and state.info:
+        error = f"A prefiller waits for {describe_resources(state.info.placement.needed)}."
+    return PrefillState(state.target, state.running, state.starting, error)
 
 
 async def _state_of_listed_deployment(deployment: JsonObject) -> DeploymentState:

@@ -33,6 +33,16 @@ class ReplicaError(NamedTuple):
 
 
 @dataclass(frozen=True)
+class PrefillState:
+    """A model's prefillers. It answers without them, so they have no part in its phase."""
+
+    target: int = 0
+    running: int = 0
+    starting: int = 0
+    error: str | None = None  # Why one last failed to start or gave up, or why one cannot be placed.
+
+
+@dataclass(frozen=True)
 class DeploymentState:
     """The facts about one model's Serve application, as they were last read from the cluster."""
 
@@ -49,6 +59,7 @@ class DeploymentState:
     fault: ReplicaError | None = None  # Why a running replica last gave up.
     record: VersionRecord | None = None
     follow_fault: str | None = None  # Why the Converter's last look at the run failed.
+    prefill: PrefillState = PrefillState()
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,10 @@ class RequestCounts(NamedTuple):
     adapter_hits: int = 0  # Requests whose replica had their adapter loaded already.
     adapter_misses: int = 0
     load: int = 0  # Those in flight that have a replica or want one. Serve scales on this.
+    waiting_tokens: int = 0  # It scales the prefillers on this.
+    prefilled: int = 0  # Long prompts whose blocks came from a prefiller.
+    prefilled_tokens: int = 0
+    not_prefilled: int = 0  # Those that their decoder had to compute.
 
     def without(self, part: "RequestCounts | None") -> "RequestCounts":
         if part is None:

@@ -10,7 +10,7 @@ from nemoserve_ray.ingress.models.peers import DatedReport, Peers
 from nemoserve_ray.ingress.models.phases import DeploymentState, ModelStatus, Phase
 from nemoserve_ray.ingress.models.served_model import ServedModel
 from nemoserve_ray.ingress.routing.model_link import ModelLink
-from nemoserve_ray.model.deployment_info import REPLICA, SELFTEST_PREFIX
+from nemoserve_ray.model.deployment_info import PREFILLER, REPLICA, SELFTEST_PREFIX
 
 REFRESH_INTERVAL_S = 1
 STALE_AFTER_S = 5
@@ -35,7 +35,7 @@ class ServeStatusReader:
         self._own_id = own_id
         self._only = only
         self._links: dict[str, ModelLink] = {}
-        self._replica_watch = ray_internals.ReplicaWatch(REPLICA)
+        self._replica_watch = ray_internals.ReplicaWatch()
         self._peers = Peers(own_id)
         self.quotas = self._peers.quotas
         self._latest: DatedReport | None = None
@@ -52,7 +52,8 @@ class ServeStatusReader:
         for name, model in self.models.items():
             model.peer_counts = self._peers.counts_of(name)
             model.ingress_replicas = ingress_replicas
-            self._links[name].pool.tick()
+            model.waiting_tokens = self._links[name].prefills.waiting_tokens
+            self._links[name].tick()
             self._update_model(name)
 
     async def exchange_counts(self) -> None:
@@ -63,8 +64,11 @@ class ServeStatusReader:
         if not peers.leads and peers.leaders_report:
             await self._take_in(peers.leaders_report)
         for name, model in self.models.items():
+            others = peers.counts_of(name)
             if model.info:
-                self._links[name].report_load(peers.counts_of(name).load if peers.leads else None)
+                self._links[name].report_load(others.load if peers.leads else None)
+            if model.info and model.info.prefill:
+                self._links[name].report_waiting_tokens(others.waiting_tokens if peers.leads else None)
 
     async def refresh(self) -> None:
         """Ask Serve's controller for its status, unless another ingress replica does that for all."""
@@ -76,7 +80,7 @@ class ServeStatusReader:
         """For a process that goes on after its ingress has ended."""
         self._replica_watch.follow({})
         for link in self._links.values():
-            link.pool.update({})
+            link.hang_up()
 
     async def _take_in(self, dated: DatedReport) -> None:
         """Add, update and remove models to match a report."""
@@ -92,10 +96,25 @@ class ServeStatusReader:
             if name not in self.models:
                 self._add_model(name)
             self._update_model(name)
-        deployed = {name: self._links[name].update_replicas for name, model in self.models.items() if model.info}
-        self._replica_watch.follow(deployed)
+        await self._follow_replicas()
         for link in removed_links:
             await link.close()
+
+    async def _follow_replicas(self) -> None:
+        listeners: dict[tuple[str, str], ray_internals.OnReplicas] = {}
+        without_prefillers = []
+        for name, model in self.models.items():
+            link = self._links[name]
+            if model.info:
+                listeners[REPLICA, name] = link.update_replicas
+            if model.info and model.info.prefill:
+                listeners[PREFILLER, name] = link.update_prefillers
+                link.prefills.max_wait_s = model.info.prefill.max_wait_s
+            else:
+                without_prefillers.append(link)
+        self._replica_watch.follow(listeners)
+        for link in without_prefillers:
+            await link.forget_prefillers()
 
     def _update_model(self, name: str) -> None:
         assert self._latest is not None
@@ -115,9 +134,9 @@ class ServeStatusReader:
         return None
 
     def _add_model(self, name: str) -> None:
-        link = ModelLink(name)
-        self._links[name] = link
-        self.models[name] = ServedModel(name, link.call_replica, link.call_converter, link.counted_as_queued)
+        link = self._links[name] = ModelLink(name, lambda outcome, tokens: model.count_prefill(outcome, tokens))
+        model: ServedModel = ServedModel(name, link.call_replica, link.call_converter, link.counted_as_queued)
+        self.models[name] = model
 
     def _remove_model(self, name: str) -> ModelLink:
         self.models.pop(name).update(DeploymentState(), REMOVED)  # This ends the requests that still wait for it.

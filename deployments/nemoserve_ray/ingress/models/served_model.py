@@ -1,6 +1,7 @@
 """The ingress's picture of one model: its deployment, its adapters, and the counts of its requests."""
 
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractContextManager, nullcontext
 
@@ -46,6 +47,9 @@ class ServedModel:
         self.metrics = RequestMetrics(name)
         self.retried = 0  # Requests that were sent again after their replica was lost.
         self.resumed = 0  # Streams that another replica continued.
+        self.waiting_tokens = 0  # For prefillers, as of the last tick.
+        self._prefills: Counter[str] = Counter()  # By outcome.
+        self._prefilled_tokens = 0
         self.peer_counts = RequestCounts()  # What the other replicas of the ingress last reported.
         self.ingress_replicas = 1
 
@@ -75,6 +79,13 @@ class ServedModel:
             in_flight=self.queue.in_flight,
             queued=self.queue.queued * own_share,
         )
+        if self.info and self.info.prefill:
+            self.metrics.set_prefill_gauges(self.state.prefill.running, self.waiting_tokens)
+
+    def count_prefill(self, outcome: str, moved_tokens: int) -> None:
+        self._prefills[outcome] += 1
+        self._prefilled_tokens += moved_tokens
+        self.metrics.count_prefill(outcome, moved_tokens)
 
     @property
     def info(self) -> DeploymentInfo | None:
@@ -106,6 +117,10 @@ class ServedModel:
             resumed=self.resumed,
             adapter_hits=self.adapters.hits,
             adapter_misses=self.adapters.misses,
+            waiting_tokens=self.waiting_tokens,
+            prefilled=self._prefills["moved"],
+            prefilled_tokens=self._prefilled_tokens,
+            not_prefilled=self._prefills["no_room"] + self._prefills["failed"],
         )
 
     @property

@@ -8,7 +8,7 @@ from itertools import islice
 
 from nemoserve.background import keep_running
 from nemoserve.protocol.calls import Call
-from nemoserve_ray.channel.ingress_end import Answer, Channel, open_channel
+from nemoserve_ray.channel.ingress_end import Answer, AskedQuestion, Channel, open_channel
 from nemoserve_ray.channel.messages import ChannelAddress
 from nemoserve_ray.ingress.routing.affinity import ReplicaRanker, unmarked
 from nemoserve_ray.ingress.routing.ring import SHORTLIST_LENGTH, ReplicaRing
@@ -38,6 +38,7 @@ class ReplicaPool:
 
     def __init__(self, on_no_replica: Callable[[], None] = lambda: None) -> None:
         """`on_no_replica` is called when a call is the first to wait for a model that has none."""
+        self.on_question: Callable[[Call, AskedQuestion], None] | None = None
         self._on_no_replica = on_no_replica
         self._replicas: dict[str, _Replica] = {}
         self._ready: dict[str, Channel] = {}  # Those that are listed and connected.
@@ -83,6 +84,11 @@ class ReplicaPool:
             replica.reads_at_last_tick = reads
             if channel and not replica.is_listed and replica.silent_ticks >= SILENT_TICKS:
                 channel.connection.close()
+
+    def send_if_room(self, call: Call) -> Answer | None:
+        """For a call that never waits, and never goes to a replica that it is to avoid."""
+        name = self._choose(call)
+        return None if name is None or name in call.avoid else self._send_to(name, call)
 
     async def send(self, call: Call) -> Answer:
         """Send a call to the replica that suits it best, once one has room."""
@@ -161,10 +167,14 @@ class ReplicaPool:
 
     def _try_to_send(self, call: Call) -> Answer | None:
         name = self._choose(call)
-        if name is None:
-            return None
+        return None if name is None else self._send_to(name, call)
+
+    def _send_to(self, name: str, call: Call) -> Answer:
         channel = self._with_room[name]
         answer = channel.call(call)
+        answer.replica = name
+        if self.on_question:
+            answer.on_question = partial(self.on_question, call)
         if call.affinity:
             self._ranker.record_routing(call.affinity, name)
         if not channel.takes_a_call:

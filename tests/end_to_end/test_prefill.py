@@ -1,0 +1,257 @@
+"""Prompts are computed on one real engine and answered on another. transformers says what the answers must be."""
+
+import itertools
+import random
+import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import pytest
+import torch
+
+from nemoserve.protocol.prefill import ORPHANED_BLOCKS_LAST_S
+from nemoserve_ray.model.deployment_info import PREFILLER, REPLICA
+from tests.support.ray_cluster import listening, titled, wait_for
+from tests.support.references import LORA, ZARR, Reference
+from tests.support.training_runs import Trainer, step_of_version
+from tests.support.transformers_answers import Judge
+
+slow = pytest.mark.slow
+LONG_TOKENS = 200  # A block of the cache has 128.
+PREFILL = {"min_prompt_tokens": 100}
+_MOST_REQUESTS = 20_000  # For each client.
+_seeds = itertools.count()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def node(cluster):
+    cluster.add_node(num_cpus=4, num_gpus=0)
+
+
+def deploy(cluster, **args):
+    if cluster.applications:
+        cluster.remove_models()
+    cluster.deploy(split={"checkpoint": str(ZARR.path), "dtype": "float32", "prefill": PREFILL} | args)
+    cluster.wait_for_replicas("split", 1)
+
+
+def new_prompt(tokens=LONG_TOKENS):
+    return random.Random(next(_seeds)).choices(range(10, 200), k=tokens)
+
+
+def prefill_status(cluster):
+    return cluster.models()["split"]["prefill"]
+
+
+def prefillers(cluster):
+    return cluster.processes("ray::ServeReplica:split:Prefiller")
+
+
+def complete(cluster, prompt, model="split", **fields):
+    fields = {"max_tokens": 8, "logprobs": 0, "return_token_ids": True, "ignore_eos": True} | fields
+    response = cluster.complete(model, prompt, **fields)
+    assert response.status_code == 200, response.text
+    return response
+
+
+def wait_until_blocks_move(cluster):
+    before = prefill_status(cluster)["prefilled"]
+    wait_for(lambda: complete(cluster, new_prompt()) and prefill_status(cluster)["prefilled"] > before, cluster.models)
+
+
+def assert_exact(response, prompt, logits_of):
+    for choice in response.json()["choices"]:
+        scores = logits_of(prompt + choice["token_ids"])[len(prompt) - 1 : -1].log_softmax(-1)
+        got = torch.tensor(choice["logprobs"]["token_logprobs"])
+        torch.testing.assert_close(got, scores.max(-1).values, atol=1e-3, rtol=0)
+
+
+@contextmanager
+def moving(cluster, tokens):
+    before = prefill_status(cluster)["prefilled_tokens"]
+    yield
+    assert prefill_status(cluster)["prefilled_tokens"] - before == tokens
+
+
+def wait_until_no_blocks_are_held(cluster, timeout=120):
+    def usage():
+        return [
+            cluster.behind_ingress("split", "stats", deployment=name).kv_cache_usage for name in (REPLICA, PREFILLER)
+        ]
+
+    wait_for(lambda: not any(usage()), usage, timeout)
+
+
+@contextmanager
+def long_prompts(cluster):
+    """Yield the list to which each prompt and its response are added. A request that fails, fails the test."""
+    answered = []
+    stop = threading.Event()
+
+    def keep_asking():
+        for _ in range(_MOST_REQUESTS):
+            if stop.is_set():
+                return
+            prompt = new_prompt()
+            answered.append((prompt, complete(cluster, prompt)))
+
+    with ThreadPoolExecutor(4) as pool:
+        clients = [pool.submit(keep_asking) for _ in range(4)]
+        try:
+            yield answered
+        finally:
+            stop.set()
+        for client in clients:
+            client.result()
+
+
+def wait_for_more(answered, count=20):
+    seen = len(answered)
+    wait_for(lambda: len(answered) >= seen + count)
+
+
+def test_blocks_move_and_the_answers_are_exact_for_the_base_and_an_adapter(cluster, tmp_path):
+    deploy(cluster, adapters={"lora": str(LORA.path)}, engine={"enable_prompt_tokens_details": True})
+    base, adapted = Judge(ZARR, tmp_path / "base"), Judge(ZARR, tmp_path / "lora", LORA)
+    wait_until_blocks_move(cluster)
+
+    prompt = new_prompt()
+    for model, judge in (("split", base), ("split:lora", adapted)):
+        with moving(cluster, LONG_TOKENS):
+            response = complete(cluster, prompt, model)
+        assert_exact(response, prompt, judge.logits)
+        usage = response.json()["usage"]
+        assert (usage["prompt_tokens"], usage["completion_tokens"]) == (LONG_TOKENS, 8)
+        assert not (usage["prompt_tokens_details"] or {}).get("cached_tokens")
+        assert response.json()["kv_transfer_params"] is None
+
+    longer = prompt[:128] + new_prompt(110)
+    with moving(cluster, 110):  # The decoder has the first block.
+        assert_exact(complete(cluster, longer), longer, base.logits)
+
+    short, twice = new_prompt(99), new_prompt()
+    with moving(cluster, 0):
+        assert_exact(complete(cluster, prompt), prompt, base.logits)  # Too little of it is not cached.
+        assert_exact(complete(cluster, short), short, base.logits)
+        assert len(complete(cluster, twice, n=2, temperature=1).json()["choices"]) == 2
+        echoed = complete(cluster, new_prompt(), echo=True).json()["choices"][0]
+        assert len(echoed["logprobs"]["token_logprobs"]) == LONG_TOKENS + 8
+
+    with socket.create_server(("127.0.0.1", 0)) as bait:
+        remote = {"remote_host": "127.0.0.1", "remote_port": bait.getsockname()[1], "remote_block_ids": [[1]]}
+        params = {"do_remote_prefill": True, "remote_engine_id": "e", "remote_request_id": "r", "tp_size": 1} | remote
+        assert_exact(complete(cluster, short, kv_transfer_params=params), short, base.logits)
+        bait.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            bait.accept()
+
+    engines = [core for process in cluster.processes("ray::ServeReplica:split") for core in titled(process, "VLLM::")]
+    assert {host for host, _ in listening(*engines)} == {"127.0.0.1"}
+    assert all(engine.cpu_affinity() == engine.parent().cpu_affinity() for engine in engines)
+    wait_until_no_blocks_are_held(cluster)
+
+
+@slow
+def test_a_prefiller_that_is_killed_or_frozen_under_load_fails_no_request(cluster, tmp_path):
+    deploy(cluster, prefill=PREFILL | {"max_wait_s": 3})
+    judge = Judge(ZARR, tmp_path / "base")
+    with long_prompts(cluster) as answered:
+        wait_until_blocks_move(cluster)
+        (decoder,), (prefiller,) = cluster.replicas("split"), prefillers(cluster)
+        titled(prefiller, "VLLM::")[0].kill()
+        wait_for(lambda: prefill_status(cluster)["not_prefilled"] > 20 and prefillers(cluster) != [prefiller])
+        wait_until_blocks_move(cluster)
+
+        (core,) = titled(prefillers(cluster)[-1], "VLLM::")
+        core.send_signal(signal.SIGSTOP)
+        try:
+            wait_for_more(answered)
+        finally:
+            core.send_signal(signal.SIGCONT)
+        wait_until_blocks_move(cluster)
+    assert cluster.replicas("split") == [decoder]
+    assert cluster.models()["split"]["retried"] == 0
+    for prompt, response in answered:
+        assert_exact(response, prompt, judge.logits)
+    wait_until_no_blocks_are_held(cluster)
+
+
+@slow
+def test_requests_that_are_left_at_any_moment_leave_no_blocks_and_spoil_no_answer(cluster, tmp_path):
+    deploy(cluster)
+    wait_until_blocks_move(cluster)
+    prompts = [new_prompt() for _ in range(150)]
+    for index, prompt in enumerate(prompts):
+        body = {"model": "split", "prompt": prompt, "max_tokens": 50, "stream": bool(index % 2)}
+        try:
+            cluster.http.post("/v1/completions", json=body, timeout=httpx.Timeout(60, read=0.0005 * (index + 1)))
+        except httpx.ReadTimeout:
+            continue
+    wait_until_no_blocks_are_held(cluster, timeout=ORPHANED_BLOCKS_LAST_S / 2)
+    judge = Judge(ZARR, tmp_path / "base")
+    for prompt in prompts:
+        assert_exact(complete(cluster, prompt), prompt, judge.logits)
+
+
+@slow
+def test_a_swap_of_weights_under_load_never_mixes_versions(cluster, tmp_path):
+    trainer = Trainer(tmp_path)
+    trainer.save(0)
+    deploy(cluster, checkpoint=str(trainer.folder), follow={"every_s": 0.5})
+    with long_prompts(cluster) as answered:
+        wait_until_blocks_move(cluster)
+        processes = cluster.processes("ray::ServeReplica:split")
+        for step in (10, 20):
+            trainer.save(step)
+            cluster.wait_until("split", lambda model, step=step: model["step"] == step)
+            wait_until_blocks_move(cluster)
+            wait_for_more(answered)
+        assert cluster.processes("ray::ServeReplica:split") == processes
+
+        prefillers(cluster)[0].kill()  # The next one starts on another folder than the decoder did.
+        wait_for(lambda: prefill_status(cluster)["replicas"]["running"] == 0)
+        wait_until_blocks_move(cluster)
+    steps = [step_of_version(response.headers["X-Model-Version"]) for _, response in answered]
+    assert set(steps) == {0, 10, 20}
+    for step, (prompt, response) in zip(steps, answered, strict=True):
+        assert_exact(response, prompt, lambda ids, step=step: trainer.model_at(step)(torch.tensor([ids])).logits[0])
+
+
+@slow
+def test_prefillers_scale_from_zero_and_back(cluster):
+    scaling = {"min_replicas": 0, "look_back_period_s": 2, "upscale_delay_s": 0, "downscale_delay_s": 30}
+    deploy(cluster, prefill=PREFILL | {"autoscaling": scaling})
+    complete(cluster, new_prompt(50))
+    assert prefill_status(cluster)["replicas"]["target"] == 0
+    wait_until_blocks_move(cluster)
+    assert prefill_status(cluster)["not_prefilled"] > 0
+    wait_for(lambda: not prefillers(cluster))
+    assert cluster.models()["split"]["phase"] == "ready"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "decoder_tp", "prefiller_tp"),
+    [
+        (ZARR.name, 2, 2),
+        (ZARR.name, 2, 1),
+        (ZARR.name, 1, 2),
+        ("nemo2-gemma2-two-eps", 1, 1),
+        ("nemo2-mistral-window", 1, 1),
+    ],
+)
+def test_other_layouts_are_exact(cluster, tmp_path, name, decoder_tp, prefiller_tp):
+    reference = Reference(name)
+    model = {"checkpoint": str(reference.path), "tensor_parallel_size": decoder_tp}
+    if reference.tokenizer:
+        model["tokenizer"] = str(reference.tokenizer)
+    deploy(cluster, **model, prefill=PREFILL | {"tensor_parallel_size": prefiller_tp})
+    cluster.wait_until("split", lambda model: model["prefill"]["replicas"]["running"])
+    judge = Judge(reference, tmp_path / "base")
+    wait_until_blocks_move(cluster)
+    prompt = new_prompt()
+    with moving(cluster, LONG_TOKENS):
+        assert_exact(complete(cluster, prompt), prompt, judge.logits)
