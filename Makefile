@@ -101,7 +101,7 @@ $(RUST_ROUTER)/installed: | install
 bench: test-model $(RUST_ROUTER)/installed
 	scripts/isolated $(BIN)/python -m benchmarks.serving $(ARGS)
 
-bench-adapters bench-batch bench-cold-start bench-fairness bench-fleet bench-following bench-ingress bench-model-class bench-routing bench-soak: test-model retrieval-models
+bench-adapters bench-batch bench-cold-start bench-fairness bench-fleet bench-following bench-ingress bench-model-class bench-prefill bench-routing bench-soak: test-model retrieval-models
 	scripts/isolated $(BIN)/python -m benchmarks.$(subst -,_,$(@:bench-%=%)) $(ARGS)
 
 bench-buckets: install $(TOOLS)/bin/s5cmd

@@ -8,6 +8,7 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 8000}, {port: 8001}]
+    # Among our own pods any port is open, since the replicas' channels, NCCL and NIXL choose theirs as they start.
     - from:
         - podSelector:
             matchLabels: {app.kubernetes.io/part-of: nemoserve}

@@ -1,11 +1,12 @@
-"""`nemoserve selftest` on a Ray of its own, with a fault put in. test_package.py runs it there with none."""
+"""`nemoserve selftest` on a Ray of its own, with a fault, and with `--prefill`. test_package.py runs it plain."""
 
 import os
 import signal
 
 import pytest
 
-from tests.end_to_end.selftest_runs import SABOTAGED, SelftestRun
+from tests.end_to_end.selftest_runs import ALL_PASSED, SABOTAGED, SelftestRun
+from tests.support.ray_cluster import BIN
 
 pytestmark = pytest.mark.slow
 
@@ -22,5 +23,14 @@ def test_broken_weights_fail_and_ctrl_c_leaves_nothing_behind(tmp_path):
         assert run.results["batch"] == "skipped"
         assert run.results["cleanup"] == "passed"
         assert run.exit_status == 1
+        assert run.processes_left == []
+        assert run.files_left == []
+
+
+def test_with_prefill_blocks_move_and_every_other_check_passes(tmp_path):
+    with SelftestRun(tmp_path, [BIN / "nemoserve", "selftest", "--prefill"]) as run:
+        run.wait()
+
+        assert run.results == ALL_PASSED | {"prefill": "passed"}, run.printed
         assert run.processes_left == []
         assert run.files_left == []

@@ -192,6 +192,7 @@ def _add_selftest_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--tensor-parallel-size", type=int, default=1, metavar="N")
     add("--pipeline-parallel-size", type=int, default=1, metavar="N")
+    add("--prefill", action="store_true", help="compute the prompts on a second replica, which takes twice the devices")
     add("--address", help="a Ray cluster to test on (default: $RAY_ADDRESS, else a local one)")
     _add_json_flag(parser)
 

@@ -19,7 +19,8 @@ def run(arguments: Namespace) -> None:
 
     report = Report(sys.stderr if arguments.json else sys.stdout)
     with redirect_stdout(io.StringIO()):  # Ray would report there the replica that is killed on purpose.
-        run_selftest(arguments.tensor_parallel_size, arguments.pipeline_parallel_size, address, folder, report)
+        tp, pp = arguments.tensor_parallel_size, arguments.pipeline_parallel_size
+        run_selftest(tp, pp, address, folder, report, prefill=arguments.prefill)
     print(report.as_json() if arguments.json else report.summary())
     if report.failed:
         raise NemoserveError(f"The self-test failed: {', '.join(report.failed)}.")

@@ -14,6 +14,11 @@ class _AdaptersStatus(TypedDict):
     errors: dict[str, str]  # By the adapter's name.
 
 
+class _PrefillStatus(TypedDict):
+    replicas: dict[str, int]
+    last_error: str | None
+
+
 class _ModelStatus(TypedDict):
     phase: str
     detail: str
@@ -23,6 +28,7 @@ class _ModelStatus(TypedDict):
     in_flight: int
     queued: int
     adapters: _AdaptersStatus | None
+    prefill: _PrefillStatus | None
     resources: object  # Set while the model waits for resources, and then `detail` says which.
     last_error: str | None
 
@@ -68,6 +74,8 @@ def run(arguments: Namespace) -> None:
 
 def _row(name: str, model: _ModelStatus) -> _Row:
     replicas = f"{model['replicas']['running']}/{model['replicas']['target']}"
+    if prefill := model.get("prefill"):
+        replicas += f" +{prefill['replicas']['running']}/{prefill['replicas']['target']} prefill"
     return _Row(
         model=name,
         phase=model["phase"],
@@ -89,6 +97,8 @@ def _print_problems(name: str, model: _ModelStatus) -> None:
         print(f"{name}: {model['detail']}")
     if error := (model.get("follow") or {}).get("error"):
         print_table([(f"{name}:", _on_one_line(error))])
+    if (prefill := model.get("prefill")) and prefill["last_error"]:
+        print_table([(f"{name}:", _on_one_line(prefill["last_error"]))])
     if model["adapters"]:
         errors = model["adapters"].get("errors", {})
         print_table([(f"{name}:{adapter}", error) for adapter, error in errors.items()])

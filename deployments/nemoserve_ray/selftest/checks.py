@@ -17,6 +17,7 @@ SEQUENCES_AT_ONCE = 4
 _CANDIDATES = 5
 _RESUMED_TOKENS = 64
 _ABORT_LIMIT_S = 15
+_FIRST_TRANSFER_LIMIT_S = 60
 # Four at a time, these take the engine 128,000 steps. No device ends them by itself within the limit.
 _ENDLESS = {"n": 128, "temperature": 1, "max_tokens": CONTEXT_LENGTH - 96, "ignore_eos": True}
 
@@ -31,6 +32,16 @@ class Checks:
 
     def adapter(self) -> str:
         return self._scored_answers(f"{self._service.name}:{ADAPTER}", self._specimen.adapted)
+
+    def prefill(self) -> str:
+        """An answer is right even if no block moves, since the decoder then computes the prompt."""
+        for _ in attempts(_FIRST_TRANSFER_LIMIT_S):
+            before = self._service.status()["prefill"]
+            scores = self.tokens()
+            after = self._service.status()["prefill"]
+            if after["not_prefilled"] == before["not_prefilled"] and after["prefilled"] > before["prefilled"]:
+                return f"the blocks of {after['prefilled_tokens'] - before['prefilled_tokens']} tokens moved; {scores}"
+        raise CheckFailedError(f"The decoder had to compute prompts itself. See its log. The counts are {after}.")
 
     def streaming(self) -> str:
         prompt = self._specimen.prompts[0]

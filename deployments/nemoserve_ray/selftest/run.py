@@ -11,6 +11,7 @@ import torch
 from nemoserve.config import Device, ModelArgs, parse
 from nemoserve.engine.devices import installed_device
 from nemoserve.engine.model_folder import prepare_folder
+from nemoserve.engine.prefill_options import require_nixl
 from nemoserve.errors import ConfigError
 from nemoserve.json_types import JsonObject
 from nemoserve.versions import require_pinned_versions
@@ -25,25 +26,31 @@ from nemoserve_ray.selftest.mirror import CACHE, Mirror
 from nemoserve_ray.selftest.report import Report
 from nemoserve_ray.selftest.service import Service
 from nemoserve_ray.selftest.specimen import ADAPTER, HEADS, LAYERS, Specimen
-from nemoserve_ray.selftest.steps import CheckFailedError, Steps
+from nemoserve_ray.selftest.steps import START_LIMIT_S, CheckFailedError, Steps, attempts
 
 _CPUS_A_WORKER = 0.25  # So that a small machine holds a parallel layout.
 _LOG_LINES = 40
 
 
-def run_selftest(tp: int, pp: int, address: str, folder: Path, report: Report) -> None:
+def run_selftest(tp: int, pp: int, address: str, folder: Path, report: Report, *, prefill: bool = False) -> None:
     _require_layout(tp, pp)
     require_pinned_versions()
     device = installed_device()
     report.layout = {"device": device, "TP": tp, "PP": pp, "checkpoint": "bfloat16"}
     steps = Steps(report)
-    run = _Run(_model_args(tp, pp, device, folder), device, address, folder, report)
+    args = _model_args(tp, pp, device, folder)
+    if prefill:
+        require_nixl()
+        args["prefill"] = {"min_prompt_tokens": 1}  # So the other checks go through the prefiller too.
+    run = _Run(args, device, address, folder, report)
     checks = Checks(run.service, run.specimen)
     try:
         steps.run("ray", run.connect)
         steps.run("convert", run.convert, needs="ray")
         steps.run("devices", run.find_devices, needs="convert")
         steps.run("start", run.start, needs="devices")
+        if prefill:
+            steps.run("prefill", run.prefill, needs="start")
         steps.run("tokens", checks.tokens, needs="start")
         if device == "neuron":
             steps.skip("adapter", "the Neuron plugin has no LoRA")
@@ -136,6 +143,17 @@ class _Run:
         if used != self._report.nodes.keys():
             self._report.nodes = nodes.describe_nodes(used)
         return f"one replica, behind {'HAProxy and the ingress' if self.service.has_proxy else 'a private ingress'}"
+
+    def prefill(self) -> str:
+        for _ in attempts(START_LIMIT_S):
+            status = self.service.status()["prefill"]
+            if status["replicas"]["running"]:
+                return Checks(self.service, self.specimen).prefill()
+            problem = status["last_error"]
+            if problem and (self._address == "local" or "waits for" not in problem):  # A cluster may grow.
+                raise CheckFailedError(_with_log(problem))
+            self._mirror.spread_cache()
+        raise CheckFailedError(f"No prefiller ran within {START_LIMIT_S} s: {status}")
 
     def swap(self) -> str:
         """Give the running replica other weights, as following a run does."""

@@ -16,7 +16,7 @@ from nemoserve.json_types import JsonObject
 from nemoserve.protocol.calls import EngineStats
 from nemoserve_ray import ray_internals
 from nemoserve_ray.applications import build_ingress, build_model_on
-from nemoserve_ray.model.deployment_info import REPLICA, SELFTEST_PREFIX, fault_key, start_key
+from nemoserve_ray.model.deployment_info import REPLICA, SELFTEST_PREFIX, fault_key, prefillers_build, start_key
 from nemoserve_ray.model.version_notes import Location
 from nemoserve_ray.selftest.client import Client
 from nemoserve_ray.selftest.engine import start_engine_in
@@ -121,8 +121,9 @@ def _remove(name: str) -> None:
     serve.delete(name)
     if replica:
         build = replica["deployment_config"]["user_config"]["build"]
-        for key in (start_key(build), fault_key(build)):
-            ray_internals.write_note(key, None)
+        for pool in (build, prefillers_build(build)):
+            for key in (start_key(pool), fault_key(pool)):
+                ray_internals.write_note(key, None)
 
 
 def _applications() -> JsonObject:

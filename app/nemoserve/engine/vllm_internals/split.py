@@ -103,9 +103,8 @@ class _Pull:
         return True
 
     async def outputs(self) -> Outputs:
-        first = await self._first  # If that is cancelled, so is the request.
         async with aclosing(self._outputs):
-            yield first
+            yield await self._first
             async for output in self._outputs:
                 yield output
 
