@@ -9,7 +9,7 @@ import orjson
 
 from nemoserve.background import run_to_its_end
 from nemoserve.engine.interface import Engine
-from nemoserve.errors import RefusedError
+from nemoserve.errors import RefusedError, ReplicaLostError
 from nemoserve.protocol.calls import Call, Frame, ResponseHead
 from nemoserve.protocol.prefill import ORPHANED_BLOCKS_LAST_S, Prompt, current_ingress
 
@@ -30,6 +30,10 @@ async def answer_prefill(
         may_be_read = True
         yield Frame(ResponseHead(200, b"application/json", identity, None), location, [], False)
         await asyncio.Event().wait()
+    except Exception:
+        if engine.dead:
+            raise ReplicaLostError("its engine died") from None
+        raise
     finally:
         is_orphaned = may_be_read and ingress is not None and not ingress.is_connected
         run_to_its_end(_release(engine, request_id, ORPHANED_BLOCKS_LAST_S if is_orphaned else 0))

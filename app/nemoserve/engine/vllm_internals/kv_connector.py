@@ -6,12 +6,15 @@ The core's further methods are called by their names, from `split.py`.
 
 import copy
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 from cachetools import LRUCache
 from vllm import SamplingParams
 from vllm.config import VllmConfig
+from vllm.distributed import nixl_utils
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl import base_worker
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.connector import NixlPullConnector
@@ -23,11 +26,13 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 _REMEMBERED_TRANSFERS = 100_000
+_PROGRESS_WAIT_US = 10_000  # At most. Any traffic wakes the thread at once.
 
 
 class NixlConnector(NixlPullConnector):
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
-        with _keeping_cores():
+        is_cpu_worker = role is KVConnectorRole.WORKER and vllm_config.device_config.device_type == "cpu"
+        with _leaving_the_cores_to_the_model() if is_cpu_worker else nullcontext():
             super().__init__(vllm_config, role, kv_cache_config)
         # By the prefiller's id of a request: whether its blocks are on their way, and how many tokens they hold.
         self.transfers: LRUCache[str, tuple[bool, int]] = LRUCache(_REMEMBERED_TRANSFERS)
@@ -49,12 +54,21 @@ class NixlConnector(NixlPullConnector):
 
 
 @contextmanager
-def _keeping_cores() -> Iterator[None]:
-    """On a CPU the connector pins its thread to the node's last core, which with us is the thread that computes."""
+def _leaving_the_cores_to_the_model() -> Iterator[None]:
+    """NIXL's progress thread would spin for ever, and the connector would pin the model's thread to the last core."""
+    bindings = sys.modules[nixl_utils.NixlWrapper.__module__].nixlBind
+    make_agent = bindings.nixlAgent
+
+    def make_agent_that_waits(name: str, config: Any) -> object:
+        config.pthrDelay = _PROGRESS_WAIT_US
+        return make_agent(name, config)
+
     cores = os.sched_getaffinity(0)
+    bindings.nixlAgent = make_agent_that_waits
     try:
         yield
     finally:
+        bindings.nixlAgent = make_agent
         os.sched_setaffinity(0, cores)
 
 
