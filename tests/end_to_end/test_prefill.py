@@ -1,19 +1,24 @@
 """Prompts are computed on one real engine and answered on another. transformers says what the answers must be."""
 
+import asyncio
 import itertools
 import random
 import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 
 import httpx
+import orjson
 import pytest
 import torch
 
-from nemoserve.protocol.prefill import ORPHANED_BLOCKS_LAST_S
+from nemoserve.protocol.calls import Call
+from nemoserve.protocol.prefill import ORPHANED_BLOCKS_LAST_S, PREFILL_PATH
 from nemoserve_ray.model.deployment_info import PREFILLER, REPLICA
+from tests.support.channels import all_frames, connected
 from tests.support.ray_cluster import listening, titled, wait_for
 from tests.support.references import LORA, ZARR, Reference
 from tests.support.training_runs import Trainer, step_of_version
@@ -22,6 +27,7 @@ from tests.support.transformers_answers import Judge
 slow = pytest.mark.slow
 LONG_TOKENS = 200  # A block of the cache has 128.
 PREFILL = {"min_prompt_tokens": 100}
+SCORED = {"max_tokens": 8, "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
 _MOST_REQUESTS = 20_000  # For each client.
 _seeds = itertools.count()
 
@@ -38,6 +44,10 @@ def deploy(cluster, **args):
     cluster.wait_for_replicas("split", 1)
 
 
+def checkpoint_args(reference):
+    return {"checkpoint": str(reference.path), "tokenizer": reference.tokenizer and str(reference.tokenizer)}
+
+
 def new_prompt(tokens=LONG_TOKENS):
     return random.Random(next(_seeds)).choices(range(10, 200), k=tokens)
 
@@ -51,8 +61,7 @@ def prefillers(cluster):
 
 
 def complete(cluster, prompt, model="split", **fields):
-    fields = {"max_tokens": 8, "logprobs": 0, "return_token_ids": True, "ignore_eos": True} | fields
-    response = cluster.complete(model, prompt, **fields)
+    response = cluster.complete(model, prompt, **SCORED | fields)
     assert response.status_code == 200, response.text
     return response
 
@@ -179,6 +188,42 @@ def test_a_prefiller_that_is_killed_or_frozen_under_load_fails_no_request(cluste
     wait_until_no_blocks_are_held(cluster)
 
 
+async def answer_despite(cluster, prompt, fault):
+    """Play the ingress, and call `fault` once the prefiller has the blocks. Gives the answer and the tokens moved."""
+    body = orjson.dumps({"model": "split", "prompt": prompt, "temperature": 0, **SCORED})
+    decoder, prefiller = (cluster.channel_address("split", name) for name in (REPLICA, PREFILLER))
+    async with connected(decoder) as to_decoder, connected(prefiller) as to_prefiller:
+        questions = asyncio.Queue()
+        answer = to_decoder.call(Call("/v1/completions", body, "id"))
+        answer.on_question = questions.put_nowait
+        question = await questions.get()
+        with closing(to_prefiller.call(Call(PREFILL_PATH, orjson.dumps(list(question.prompt)), "id"))) as lease:
+            location = (await lease.next_frame()).body
+            fault()
+            question.reply(location)
+            frames = await all_frames(answer)
+            return httpx.Response(200, content=frames[-1].body), await question.ended
+
+
+@slow
+@pytest.mark.parametrize("reference", [ZARR, Reference("nemo2-gemma2-two-eps")], ids=["full attention", "windows"])
+def test_a_transfer_that_hangs_or_fails_is_computed_by_the_decoder(cluster, tmp_path, reference):
+    deploy(cluster, **checkpoint_args(reference))
+    judge = Judge(reference, tmp_path / "base")
+    wait_until_blocks_move(cluster)
+    decoders = cluster.replicas("split")
+    for fault, expected_tokens in ((signal.SIGCONT, LONG_TOKENS), (signal.SIGSTOP, 0), (signal.SIGKILL, 0)):
+        (core,) = titled(prefillers(cluster)[-1], "VLLM::")
+        prompt = new_prompt()
+        response, moved_tokens = asyncio.run(answer_despite(cluster, prompt, partial(core.send_signal, fault)))
+        assert moved_tokens == expected_tokens
+        assert_exact(response, prompt, judge.logits)
+        assert_exact(complete(cluster, prompt), prompt, judge.logits)  # From the decoder's prefix cache.
+        wait_until_blocks_move(cluster)
+    assert cluster.replicas("split") == decoders
+    wait_until_no_blocks_are_held(cluster)
+
+
 @slow
 def test_requests_that_are_left_at_any_moment_leave_no_blocks_and_spoil_no_answer(cluster, tmp_path):
     deploy(cluster)
@@ -239,15 +284,12 @@ def test_prefillers_scale_from_zero_and_back(cluster):
         (ZARR.name, 2, 2),
         (ZARR.name, 2, 1),
         (ZARR.name, 1, 2),
-        ("nemo2-gemma2-two-eps", 1, 1),
         ("nemo2-mistral-window", 1, 1),
     ],
 )
 def test_other_layouts_are_exact(cluster, tmp_path, name, decoder_tp, prefiller_tp):
     reference = Reference(name)
-    model = {"checkpoint": str(reference.path), "tensor_parallel_size": decoder_tp}
-    if reference.tokenizer:
-        model["tokenizer"] = str(reference.tokenizer)
+    model = checkpoint_args(reference) | {"tensor_parallel_size": decoder_tp}
     deploy(cluster, **model, prefill=PREFILL | {"tensor_parallel_size": prefiller_tp})
     cluster.wait_until("split", lambda model: model["prefill"]["replicas"]["running"])
     judge = Judge(reference, tmp_path / "base")

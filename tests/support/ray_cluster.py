@@ -142,8 +142,8 @@ class Endpoint:
             _call_replica, self.ray_address, deployment, model, method, *arguments
         ).result()
 
-    def channel_address(self, model):
-        return ChannelAddress(**self.behind_ingress(model, "record_replica_metadata"))
+    def channel_address(self, model, deployment="Replica"):
+        return ChannelAddress(**self.behind_ingress(model, "record_replica_metadata", deployment=deployment))
 
     def frames_of(self, model, call):
         """Send a call to one of the model's Replicas as an ingress would, and return the frames of its answer."""

@@ -13,7 +13,8 @@ class Judge:
         self.folder = convert(
             reference.path, folder, merge=adapter.path if adapter else None, tokenizer=reference.tokenizer
         )
-        self.model = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32).requires_grad_(False)
+        options = {"dtype": torch.float32, "attn_implementation": "eager"}  # The default leaves out Gemma 2's soft cap.
+        self.model = AutoModelForCausalLM.from_pretrained(self.folder, **options).requires_grad_(False)
         self.model.generation_config.stop_strings = None
         self.tokenizer = AutoTokenizer.from_pretrained(self.folder)
 
