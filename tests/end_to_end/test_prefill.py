@@ -37,10 +37,12 @@ def node(cluster):
     cluster.add_node(num_cpus=4, num_gpus=0)
 
 
-def deploy(cluster, **args):
+def deploy(cluster, environment=None, **args):
     if cluster.applications:
         cluster.remove_models()
-    cluster.deploy(split={"checkpoint": str(ZARR.path), "dtype": "float32", "prefill": PREFILL} | args)
+    cluster.deploy(
+        environment=environment, split={"checkpoint": str(ZARR.path), "dtype": "float32", "prefill": PREFILL} | args
+    )
     cluster.wait_for_replicas("split", 1)
 
 
@@ -208,7 +210,7 @@ async def answer_despite(cluster, prompt, fault):
 @slow
 @pytest.mark.parametrize("reference", [ZARR, Reference("nemo2-gemma2-two-eps")], ids=["full attention", "windows"])
 def test_a_transfer_that_hangs_or_fails_is_computed_by_the_decoder(cluster, tmp_path, reference):
-    deploy(cluster, **checkpoint_args(reference))
+    deploy(cluster, {"UCX_TLS": "tcp,self"}, **checkpoint_args(reference))  # Else it reads a stopped process's memory.
     judge = Judge(reference, tmp_path / "base")
     wait_until_blocks_move(cluster)
     decoders = cluster.replicas("split")

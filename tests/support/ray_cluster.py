@@ -299,16 +299,18 @@ class RayCluster(Endpoint):
                 self.nodes.remove_node(node)
         wait_for(lambda: not any(node["Alive"] for node in ray.nodes() if node["NodeID"] in node_ids), ray.nodes)
 
-    def deploy(self, *, keep=False, builder="nemoserve_ray:build_model", ingress=None, **models):
+    def deploy(self, *, keep=False, builder="nemoserve_ray:build_model", ingress=None, environment=None, **models):
         """Serve these models, each given by its name and its `args`, and with `keep` the present ones too.
 
-        `ingress` holds further keys for the ingress's application. This returns once the ingress lists just those
-        models, which may still be starting.
+        `ingress` holds further keys for the ingress's application, and `environment` variables for the models. This
+        returns once the ingress lists just those models, which may still be starting.
         """
         self.applications = {name: entry for name, entry in self.applications.items() if keep or name in models}
         for name, args in models.items():
             args = {"checkpoint": str(ATLAS.path), "cache_dir": str(self.folder / "cache")} | args
             self.applications[name] = {"name": name, "import_path": builder, "route_prefix": None, "args": args}
+            if environment:
+                self.applications[name]["runtime_env"] = {"env_vars": environment}
         config = {
             "proxy_location": "HeadOnly",
             "http_options": {"host": "127.0.0.1", "port": self.port},
