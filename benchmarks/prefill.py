@@ -1,6 +1,6 @@
 """Steady chats beside long prompts: on one prefiller and one decoder, and on two ordinary replicas.
 
-scripts/isolated python -m benchmarks.prefill [--rounds N]
+scripts/isolated python -m benchmarks.prefill [--rounds N] [--step-tokens N]
 """
 
 import argparse
@@ -25,7 +25,7 @@ LONG_PROMPTS = 4  # In each turn, one after the other.
 LONG_WORDS = 2000
 LONG_ANSWER_TOKENS = 4
 
-ARGS = SMOL | {"max_model_len": 2048, "engine": {"max_num_seqs": 16}}
+ARGS = SMOL | {"max_model_len": 2048}
 MODELS = {"split": ARGS | {"prefill": True}, "ordinary": ARGS | {"autoscaling": {"min_replicas": 2}}, "alone": ARGS}
 
 
@@ -90,8 +90,10 @@ def compare_short(url: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--step-tokens", type=int, help="every engine's `max_num_batched_tokens`")
     options = parser.parse_args()
-    models = [application(name, args) for name, args in MODELS.items()]
+    engine = {"max_num_seqs": 16, "max_num_batched_tokens": options.step_tokens}
+    models = [application(name, args | {"engine": engine}) for name, args in MODELS.items()]
     with serving(*models, RAY_OVERRIDE_RESOURCES='{"CPU": 5}') as service:
         url = f"{service.url}/v1/completions"
         for name, replicas in (("split", 1), ("ordinary", 2), ("alone", 1)):
