@@ -12,6 +12,7 @@ from functools import partial
 
 import httpx
 import orjson
+import psutil
 import pytest
 import torch
 
@@ -19,7 +20,7 @@ from nemoserve.protocol.calls import Call
 from nemoserve.protocol.prefill import ORPHANED_BLOCKS_LAST_S, PREFILL_PATH
 from nemoserve_ray.model.deployment_info import PREFILLER, REPLICA
 from tests.support.channels import all_frames, connected
-from tests.support.ray_cluster import listening, titled, wait_for
+from tests.support.ray_cluster import janitors_of, kill_all, listening, titled, wait_for, wait_until_ended
 from tests.support.references import LORA, ZARR, Reference
 from tests.support.training_runs import Trainer, step_of_version
 from tests.support.transformers_answers import Judge
@@ -190,6 +191,20 @@ def test_a_prefiller_that_is_killed_or_frozen_under_load_fails_no_request(cluste
     wait_until_no_blocks_are_held(cluster)
 
 
+def cut_the_power(processes):
+    """Their connections stay open and silent, and nothing cleans up after them."""
+    kill_all(janitors_of(processes))
+    for process in processes:
+        process.suspend()
+    threads = [psutil.Process(thread.id) for process in processes for thread in process.threads()]
+    wait_for(lambda: all(thread.status() == psutil.STATUS_STOPPED for thread in threads))
+
+
+def kill(processes):
+    kill_all(processes)
+    wait_until_ended(processes)
+
+
 async def answer_despite(cluster, prompt, fault):
     """Play the ingress, and call `fault` once the prefiller has the blocks. Gives the answer and the tokens moved."""
     body = orjson.dumps({"model": "split", "prompt": prompt, "temperature": 0, **SCORED})
@@ -214,10 +229,13 @@ def test_a_transfer_that_hangs_or_fails_is_computed_by_the_decoder(cluster, tmp_
     judge = Judge(reference, tmp_path / "base")
     wait_until_blocks_move(cluster)
     decoders = cluster.replicas("split")
-    for fault, expected_tokens in ((signal.SIGCONT, LONG_TOKENS), (signal.SIGSTOP, 0), (signal.SIGKILL, 0)):
-        (core,) = titled(prefillers(cluster)[-1], "VLLM::")
+    for fault, expected_tokens in ((lambda *_: None, LONG_TOKENS), (cut_the_power, 0), (kill, 0)):
+        prefiller = prefillers(cluster)[-1]
+        processes = [prefiller, *titled(prefiller, "VLLM::")]
         prompt = new_prompt()
-        response, moved_tokens = asyncio.run(answer_despite(cluster, prompt, partial(core.send_signal, fault)))
+        response, moved_tokens = asyncio.run(answer_despite(cluster, prompt, partial(fault, processes)))
+        if fault is cut_the_power:
+            kill(processes)
         assert moved_tokens == expected_tokens
         assert_exact(response, prompt, judge.logits)
         assert_exact(complete(cluster, prompt), prompt, judge.logits)  # From the decoder's prefix cache.
