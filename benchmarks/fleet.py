@@ -5,6 +5,7 @@ scripts/isolated python -m benchmarks.fleet [--only routing|controller]
 
 import argparse
 import asyncio
+import logging
 import os
 import resource
 import statistics
@@ -94,6 +95,7 @@ def measure_controller() -> None:
     from nemoserve_ray import build_ingress
     from tests.support.ray_cluster import free_port, titled, wait_for
 
+    logging.getLogger("ray.serve").disabled = True  # It would print a line for each model.
     port = free_port()
     ray.init(address="local", include_dashboard=False, log_to_driver=False)
     try:
