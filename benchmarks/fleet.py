@@ -38,7 +38,6 @@ async def decision_us(models: int, replicas: int, *, with_keys: bool) -> list[fl
         for pool in pools:
             servers = [await stack.enter_async_context(listening(HoldingReplica().answer)) for _ in range(replicas)]
             pool.update({f"replica-{number}": server.address for number, server in enumerate(servers)})
-            stack.callback(pool.update, {})
         await until(lambda: all(len(pool._ready) == replicas for pool in pools))
         rounds_us = []
         for round_index in range(ROUNDS):
@@ -52,6 +51,9 @@ async def decision_us(models: int, replicas: int, *, with_keys: bool) -> list[fl
                 await answer.next_frame()
                 answer.close()
             rounds_us.append(statistics.mean(times_s) * 1e6)
+        for pool in pools:
+            pool.update({})
+        await until(lambda: not any(pool._replicas for pool in pools))
         return rounds_us
 
 
