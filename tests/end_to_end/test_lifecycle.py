@@ -15,13 +15,23 @@ import pytest
 import ray
 
 from tests.support.fake_engine import counted
-from tests.support.ray_cluster import alive, free_port, janitors_of, kill_all, text_of, wait_for, wait_until_ended
+from tests.support.ray_cluster import (
+    alive,
+    free_port,
+    janitors_of,
+    kill_all,
+    listening,
+    text_of,
+    wait_for,
+    wait_until_ended,
+)
 from tests.support.references import ATLAS, ZARR, Reference, run_cli
 
 pytestmark = pytest.mark.slow
 
 FAKE = "tests.support.fake_engine:build_model"
 FALLBACK_PROXY = "http://127.0.0.1:8500"  # HAProxy sends requests there until it has found the ingress healthy.
+INGRESS_HTTP_PORTS = range(30_000, 31_500)
 QUICK = {"look_back_period_s": 1, "upscale_delay_s": 0, "downscale_delay_s": 1}
 
 
@@ -272,6 +282,28 @@ def test_the_ingress_scales_out_with_load_and_in_again(cluster, tmp_path):
         assert [request.result() for request in waiting] == [counted(4)] * 8
     wait_for(lambda: len(ingresses(cluster)) == 1)
     assert answer(cluster, "busy") == counted(4)
+
+
+@pytest.mark.usefixtures("default_ingress_afterwards")
+def test_either_ingress_wakes_a_model_and_one_goes_on_when_the_leader_is_killed(cluster):
+    two = {"args": {"autoscaling": {"min_replicas": 2}}}
+    asleep = {"autoscaling": {"min_replicas": 0}}
+    cluster.deploy(builder=FAKE, ingress=two, first=asleep, second=asleep)
+    wait_for(lambda: len(ingresses(cluster)) == 2 and status(cluster)["ingress_replicas"] == 2)
+
+    def ask(ingress, model):
+        (port,) = wait_for(lambda: [port for _, port in listening(ingress) if port in INGRESS_HTTP_PORTS])
+        url = f"http://127.0.0.1:{port}/v1/completions"
+        wait_for(lambda: cluster.http.post(url, json={"model": model}).status_code == 200)
+
+    for ingress, model in zip(ingresses(cluster), ("first", "second"), strict=True):
+        ask(ingress, model)
+    for index, victim in enumerate(ingresses(cluster)):  # One of the two leads when it is killed.
+        (survivor,) = set(ingresses(cluster)) - {victim}
+        victim.kill()
+        cluster.deploy(builder=FAKE, ingress=two, **{f"later-{index}": asleep})
+        ask(survivor, f"later-{index}")
+        wait_for(lambda: len(ingresses(cluster)) == 2 and status(cluster)["ingress_replicas"] == 2)
 
 
 def test_the_base_is_answered_while_requests_wait_for_a_slot_and_scaling_counts_them(cluster, tmp_path):

@@ -20,13 +20,14 @@ from nemoserve_ray.ingress.teams.quotas import Quotas
 
 _NOTE_LASTS_S = 10  # A replica that has been silent for this long is taken to hold nothing.
 _LEAD_LASTS_S = 3  # After this much silence, the next oldest leads.
+_REWRITE_EVERY_ROUNDS = 10  # Another replica may have taken this one for gone, and removed its notes.
 _REMEMBERED_ROUNDS = 2 * _NOTE_LASTS_S
 
 # Each replica has up to four notes.
 _PRESENCE = "ingress"  # Its age and its quotas, which all the others read.
 _COUNTS = "counts"  # Its request counts, which only the leader reads.
 _SUMMARY = "summary"  # A leader's sum of those, and the digest of its report.
-_REPORT = "report"  # A leader's `ClusterReport`, which is written and read only when it has changed.
+_REPORT = "report"  # A leader's `ClusterReport`, which is read only when it has changed.
 
 CountsByModel = Mapping[str, RequestCounts]
 
@@ -126,8 +127,8 @@ class Peers:
     def _write_report(self, report: ClusterReport) -> str:
         document = report.to_json()
         digest = short_digest(json.dumps(document).encode())
-        if digest != self._written_digest:
-            self._write(_REPORT, document)
+        if digest != self._written_digest or self._round % _REWRITE_EVERY_ROUNDS == 0:
+            self._write(_REPORT, {"digest": digest, "report": document})
             self._written_digest = digest
         return digest
 
@@ -143,9 +144,9 @@ class Peers:
         made_at = time.monotonic() - summary["report_age_s"]
         if self.leaders_report and summary["report_digest"] == self._read_digest:
             self.leaders_report = DatedReport(self.leaders_report.report, made_at)
-        elif document := _read(_REPORT, leader):
-            self.leaders_report = DatedReport(ClusterReport.from_json(document), made_at)
-            self._read_digest = summary["report_digest"]
+        elif note := _read(_REPORT, leader):
+            self.leaders_report = DatedReport(ClusterReport.from_json(note["report"]), made_at)
+            self._read_digest = note["digest"]  # It may be later than the summary's.
 
     def _note_counts_of_others(self, counts: CountsByModel) -> None:
         self._counts_of_others = counts
