@@ -3,13 +3,15 @@
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
 from nemoserve.cli import cache
 from nemoserve.cli.main import main
 from tests.cli.commands import NEMOSERVE
-from tests.support.references import ATLAS, run_cli
+from tests.support.default_config import DEFAULT_CONFIG
+from tests.support.references import ATLAS, ROOT, run_cli
 
 pytestmark = pytest.mark.usefixtures("working_folder")
 
@@ -55,3 +57,13 @@ def test_a_checkpoint_in_place_of_a_config_names_the_right_command(capsys):
     status, printed = run_cli(capsys, "check", ATLAS.path)
     assert status == 1
     assert f"`nemoserve inspect {ATLAS.path}`" in printed
+
+
+def test_a_name_that_the_locale_cannot_write_is_printed_whole(tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text(DEFAULT_CONFIG.replace("name: atlas", "name: zoë"), encoding="utf-8")
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "nemoserve", "check", config, "--for-cluster"]
+    result = subprocess.run(command, cwd=ROOT, env=ascii_locale, capture_output=True)
+    assert result.returncode == 0, result.stderr
+    assert "zoë: TP 1" in result.stdout.decode()

@@ -10,6 +10,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from importlib import import_module
+from io import TextIOWrapper
 
 from nemoserve.cli.flags import build_parser
 from nemoserve.cli.printing import printing_warnings
@@ -27,6 +28,8 @@ _EXIT_ON_CLOSED_PIPE = 128 + signal.SIGPIPE
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line `argv`, or else this process's own, and return the exit status."""
+    if isinstance(sys.stdout, TextIOWrapper):  # A model's name may have letters that the locale lacks.
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     try:
         try:
             return _run_command(build_parser().parse_args(argv))
