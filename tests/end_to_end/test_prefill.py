@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import re
 import signal
 import socket
 import threading
@@ -21,7 +22,7 @@ from nemoserve.protocol.prefill import ORPHANED_BLOCKS_LAST_S, PREFILL_PATH
 from nemoserve_ray.model.deployment_info import PREFILLER, REPLICA
 from tests.support.channels import all_frames, connected
 from tests.support.ray_cluster import janitors_of, kill_all, listening, titled, wait_for, wait_until_ended
-from tests.support.references import LORA, ZARR, Reference
+from tests.support.references import ATLAS, LORA, ZARR, Reference
 from tests.support.training_runs import Trainer, step_of_version
 from tests.support.transformers_answers import Judge
 
@@ -283,6 +284,34 @@ def test_a_swap_of_weights_under_load_never_mixes_versions(cluster, tmp_path):
     assert set(steps) == {0, 10, 20}
     for step, (prompt, response) in zip(steps, answered, strict=True):
         assert_exact(response, prompt, lambda ids, step=step: trainer.model_at(step)(torch.tensor([ids])).logits[0])
+
+
+@slow
+def test_every_protocol_gives_what_a_model_without_prefillers_gives(cluster):
+    atlas = {"checkpoint": str(ATLAS.path), "engine": {"enable_prompt_tokens_details": True}}
+    deploy(cluster, **atlas, prefill={"min_prompt_tokens": 1})
+    cluster.deploy(keep=True, plain=atlas | {"dtype": "float32"})
+    cluster.wait_for_replicas("plain", 1)
+    wait_for(lambda: complete(cluster, new_prompt(8)) and prefill_status(cluster)["prefilled"], cluster.models)
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    bodies = {
+        "/v1/chat/completions": {"messages": messages},
+        "/v1/messages": {"messages": messages, "max_tokens": 32},
+        "/v1/responses": {"input": messages},
+    }
+
+    def without_ids(model, path, stream):
+        body = bodies[path] | {"model": model, "temperature": 0, "stream": stream}
+        response = cluster.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return re.sub(r'"(id|item_id|created|created_at|model|system_fingerprint)": ?("[^"]*"|\d+)', "", response.text)
+
+    for path, stream in itertools.product(bodies, (False, True)):
+        before = prefill_status(cluster)["prefilled"]
+        answer = without_ids("split", path, stream)
+        assert prefill_status(cluster)["prefilled"] == before + 1
+        assert "Paris" in answer
+        assert answer == without_ids("plain", path, stream)
 
 
 @slow
