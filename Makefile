@@ -51,10 +51,10 @@ else
 endif
 
 test-on-ray:
-	scripts/isolated $(BIN)/pytest -m 'not slow' tests/end_to_end
+	scripts/isolated $(BIN)/pytest --durations 15 -m 'not slow' tests/end_to_end
 
 test-without-ray:
-	scripts/isolated nice $(BIN)/pytest -m 'not slow' --ignore tests/end_to_end
+	scripts/isolated nice $(BIN)/pytest --durations 15 -m 'not slow' --ignore tests/end_to_end
 
 test-all: test-model retrieval-models $(NEMO_CLIENTS)/installed $(OTHER_CLIENTS)/installed $(TOOLS)/bin/azurite-blob
 	scripts/isolated $(BIN)/pytest $(ARGS)
