@@ -143,7 +143,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--adapters", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--requests", type=int, default=200, help="in each turn of a round")
+    parser.add_argument("--requests", type=int, default=800, help="in each turn of a round")
     parser.add_argument("--loaded", type=int, default=64, help="`max_cpu_loras`; below the default, to force evictions")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

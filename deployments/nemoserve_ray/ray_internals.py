@@ -225,6 +225,13 @@ def read_note(key: str) -> JsonObject:
     return dict(json.loads(internal_kv._internal_kv_get(key, namespace=_NOTES_NAMESPACE) or "{}"))
 
 
+def read_notes(keys: list[str]) -> dict[str, JsonObject]:
+    """Those that exist, in one call."""
+    client = internal_kv.internal_kv_get_gcs_client()
+    found = client.internal_kv_multi_get([key.encode() for key in keys], namespace=_NOTES_NAMESPACE.encode())
+    return {key.decode(): json.loads(text) for key, text in found.items()}
+
+
 def start_at_zero(counter: "Counter", tags: dict[str, str]) -> None:
     """`Counter.inc` refuses 0, and Ray exports no series until it has a value."""
     counter._record(0, tags)

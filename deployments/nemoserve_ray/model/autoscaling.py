@@ -10,7 +10,7 @@ from nemoserve.json_types import JsonObject
 
 _TARGET_REQUESTS = {"cuda": 32, "cpu": 8, "neuron": 8}
 _TARGET_PROMPT_TOKENS = {"cuda": 16384, "cpu": 4096}
-_INGRESS_TARGET_REQUESTS = 128
+_INGRESS_TARGET_REQUESTS = 512
 _MOST_INGRESSES_ON_THE_HEAD = 8
 _MOST_INGRESSES = 512
 

@@ -31,12 +31,16 @@ class Notes(dict):
         self.reads[key] += 1
         return json.loads(self.get(key) or "{}")
 
+    def read_many(self, keys):
+        return {key: note for key in keys if (note := self.read(key))}
+
 
 @pytest.fixture
 def notes(monkeypatch):
     notes = Notes()
     monkeypatch.setattr(ray_internals, "write_note", notes.write)
     monkeypatch.setattr(ray_internals, "read_note", notes.read)
+    monkeypatch.setattr(ray_internals, "read_notes", notes.read_many)
     monkeypatch.setattr(peers, "_LEAD_LASTS_S", 600)
     monkeypatch.setattr(peers, "_NOTE_LASTS_S", 600)
     return notes

@@ -8,7 +8,7 @@ import asyncio
 import json
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from nemoserve.json_types import JsonObject
@@ -101,15 +101,14 @@ class Peers:
             for kind in (_PRESENCE, _COUNTS, _SUMMARY, _REPORT):
                 ray_internals.write_note(f"{kind}/{departed}", None)
         presences = {}
-        for peer in peer_ids:
-            if note := _read(_PRESENCE, peer):
-                earlier = self._presences.get(peer)
-                is_unchanged = earlier and earlier.note["round"] == note["round"]
-                presences[peer] = earlier if earlier and is_unchanged else _Presence(note, time.monotonic())
+        for peer, note in _read_all(_PRESENCE, peer_ids).items():
+            earlier = self._presences.get(peer)
+            is_unchanged = earlier and earlier.note["round"] == note["round"]
+            presences[peer] = earlier if earlier and is_unchanged else _Presence(note, time.monotonic())
         return presences
 
     def _sum_up(self, own_counts: CountsByModel, own_report: DatedReport | None) -> None:
-        notes = {peer: note for peer in self._heard_within(_NOTE_LASTS_S) if (note := _read(_COUNTS, peer))}
+        notes = _read_all(_COUNTS, self._heard_within(_NOTE_LASTS_S))
         by_model = defaultdict(list)
         for note in notes.values():
             for model, fields in note["counts"].items():
@@ -154,6 +153,11 @@ class Peers:
 
     def _write(self, kind: str, note: JsonObject) -> None:
         ray_internals.write_note(f"{kind}/{self._own_id}", note)
+
+
+def _read_all(kind: str, peers: Iterable[str]) -> dict[str, JsonObject]:
+    notes = ray_internals.read_notes([f"{kind}/{peer}" for peer in peers])
+    return {key.removeprefix(f"{kind}/"): note for key, note in notes.items()}
 
 
 def _read(kind: str, peer: str) -> JsonObject:
