@@ -55,7 +55,12 @@ class RequestMetrics:
         self._shed = _counter("shed_requests", "Requests refused because the queue was full.")
         self._moved = _counter("resumptions", "Requests that moved after their replica was lost.", "kind")
         self._adapters = _counter("adapter_requests", "Requests by whether the replica held their adapter.", "result")
-        ray_internals.start_at_zero(self._shed, dict(self._tags))
+        self._prefills = _counter("prefills", "Long prompts, by whether their blocks came from a prefiller.", "outcome")
+        self._prefilled_tokens = _counter("prefilled_tokens", "Tokens whose blocks came from a prefiller.")
+        for counter in (self._shed, self._prefilled_tokens):
+            ray_internals.start_at_zero(counter, dict(self._tags))
+        for outcome in ("moved", "no_room", "failed", "abandoned"):
+            ray_internals.start_at_zero(self._prefills, self._tags | {"outcome": outcome})
         for kind in ("retried", "resumed"):
             ray_internals.start_at_zero(self._moved, self._tags | {"kind": kind})
         for result in ("hit", "miss"):
@@ -75,9 +80,8 @@ class RequestMetrics:
         self._unsent[self._tokens, ("key", key), ("kind", "output")] += output_tokens
 
     def count_prefill(self, outcome: str, moved_tokens: int) -> None:
-        prompts = _counter("prefills", "Long prompts, by whether their blocks came from a prefiller.", "outcome")
-        self._unsent[prompts, ("outcome", outcome)] += 1
-        self._unsent[(_counter("prefilled_tokens", "Tokens whose blocks came from a prefiller."),)] += moved_tokens
+        self._unsent[self._prefills, ("outcome", outcome)] += 1
+        self._unsent[(self._prefilled_tokens,)] += moved_tokens
 
     def set_prefill_gauges(self, replicas: int, waiting_tokens: int) -> None:
         self._set_gauge("prefill_replicas", "Running prefillers.", replicas)

@@ -72,7 +72,7 @@ def base(tmp_path):
 
 def test_the_install_keeps_what_the_base_has_and_pins_what_it_adds(base):
     commands = DOCKERFILE.replace("\\\n", "").split("&&")
-    (install_step,) = (command for command in commands if "'/src[s3,gcs,azure]'" in command)
+    (install_step,) = (command for command in commands if "'/src[s3,gcs,azure,prefill]'" in command)
     result = base.run(install_step)
     assert result.returncode == 0, result.stderr
     assert base.installed() == {*IN_THE_BASE, "nemoserve-1", "s3fs-1"}

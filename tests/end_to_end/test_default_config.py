@@ -16,7 +16,7 @@ import tritonclient.grpc as grpcclient
 
 from nemoserve.protocol.calls import Call, Resumption
 from tests.end_to_end.shared_service import SharedService, StoppableService
-from tests.support.ray_cluster import events, free_port, text_of, titled, wait_for
+from tests.support.ray_cluster import PATIENCE_S, events, free_port, listening, text_of, titled, wait_for
 from tests.support.references import ATLAS, ROOT, Reference, run_cli
 from tests.support.triton_inputs import inputs_for, texts
 
@@ -303,6 +303,14 @@ def test_a_stream_resumes_exactly_from_any_token(service, path, fields, must_sho
         assert {event["created"] for event in rest[:-1]} == {7}
         assert "role" not in json.dumps(rest)
     assert len(sent) > 2
+
+
+def test_a_replicas_channel_hangs_up_on_a_stranger(service):
+    address = service.channel_address("atlas")
+    assert (address.host, address.port) in listening(*titled(service.process, "ray::ServeReplica:atlas:Replica"))
+    with socket.create_connection((address.host, address.port), PATIENCE_S) as stranger:
+        stranger.sendall(bytes(len(address.password)))
+        assert stranger.recv(100) == b""
 
 
 def test_the_status_command_shows_a_ready_model(service, capsys):

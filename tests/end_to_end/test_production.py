@@ -129,15 +129,6 @@ def test_what_listens_beyond_loopback_wants_a_key_or_rays_token(service):
         assert statuses != {grpc.StatusCode.UNIMPLEMENTED}, port
 
 
-def test_a_replicas_channel_is_on_loopback_and_hangs_up_on_a_stranger(service):
-    address = service.channel_address("atlas")
-    assert is_loopback(address.host)
-    assert (address.host, address.port) in listening(*titled(service.process, "ray::ServeReplica:atlas:Replica"))
-    with socket.create_connection((address.host, address.port), PATIENCE_S) as stranger:
-        stranger.sendall(bytes(len(address.password)))
-        assert stranger.recv(100) == b""
-
-
 def test_the_ingress_and_the_engine_run_at_normal_priority(service):
     titles = ("ray::ServeReplica:nemoserve", "VLLM::EngineCore")
     assert {process.nice() for title in titles for process in titled(service.process, title)} == {

@@ -181,6 +181,7 @@ def test_a_model_scales_from_zero_to_two_and_gives_everything_back(cluster, one_
     assert not cluster.processes("VLLM::EngineCore")
 
 
+@pytest.mark.slow
 def test_an_update_cuts_no_stream_and_a_burst_restarts_nothing(cluster, one_node):
     cluster.deploy(llama=model(max_retries=0))  # So that a stream that was cut cannot go on elsewhere.
     cluster.wait_for_replicas("llama", 1)

@@ -79,8 +79,7 @@ class ServedModel:
             in_flight=self.queue.in_flight,
             queued=self.queue.queued * own_share,
         )
-        if self.info and self.info.prefill:
-            self.metrics.set_prefill_gauges(self.state.prefill.running, self.waiting_tokens)
+        self.metrics.set_prefill_gauges(self.state.prefill.running, self.waiting_tokens)
 
     def count_prefill(self, outcome: str, moved_tokens: int) -> None:
         self._prefills[outcome] += 1
