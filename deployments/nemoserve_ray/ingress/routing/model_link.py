@@ -135,7 +135,8 @@ class ModelLink:
 
 
 def _addresses(metadata: Mapping[str, JsonObject]) -> dict[str, ChannelAddress]:
-    return {name: ChannelAddress(**fields) for name, fields in metadata.items()}
+    """A replica of an earlier release has none. It may outlive the head in an upgrade."""
+    return {name: ChannelAddress(**fields) for name, fields in metadata.items() if fields}
 
 
 def _for_the_client(error: NemoserveError) -> ApiError:
