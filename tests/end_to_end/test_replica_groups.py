@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import ray
@@ -39,6 +40,15 @@ def free_resources():
     """What is free, except the object store, which is never at rest, and the head's label, which a Converter takes."""
     unsteady = ("object_store_memory", "node:__internal_head__")
     return {name: amount for name, amount in ray.available_resources().items() if name not in unsteady}
+
+
+def segments_mapped_by(processes):
+    """Other tests' engines run beside this one. A semaphore is mapped under a passing name, so it goes by inode."""
+    inodes = set()
+    for process in processes:
+        with suppress(OSError), open(f"/proc/{process.pid}/maps") as maps:
+            inodes |= {int(line.split()[4]) for line in maps if "/dev/shm/" in line}
+    return {file.name for file in os.scandir("/dev/shm") if file.inode() in inodes} & engine_segments()
 
 
 def engine_segments():
@@ -135,7 +145,7 @@ def test_layout_gives_the_reference_tokens_and_a_kill_leaves_nothing(cluster, on
     workers = cluster.processes("ray::CpuWorker")
     assert len(workers) == (tp * pp if tp * pp > 1 else 0)
     family = [replica, *replica.children(recursive=True), *workers]
-    own_segments = engine_segments() - segments_before
+    own_segments = segments_mapped_by(family) - segments_before
     if tp > 1:
         assert own_segments
     if (tp, pp) == (1, 2):
