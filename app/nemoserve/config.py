@@ -5,31 +5,16 @@ docs/configuration.md explains each key. `parse` validates them, and words each 
 
 import os
 import re
-import reprlib
 from pathlib import Path
-from typing import Annotated, Literal, Self, TypeVar, get_args
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
-from pydantic_core import ErrorDetails
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from nemoserve.aliases import read_aliases
-from nemoserve.config_hints import (
-    COMMON_ENGINE_OPTIONS,
-    PREFILL_ENGINE_OPTIONS,
-    RESERVED_ENGINE_OPTIONS,
-    likely_meant,
-    our_name_for,
-)
-from nemoserve.errors import ConfigError, did_you_mean
+from nemoserve.config_hints import COMMON_ENGINE_OPTIONS, PREFILL_ENGINE_OPTIONS, RESERVED_ENGINE_OPTIONS
+from nemoserve.config_parsing import Section
+from nemoserve.config_parsing import parse as parse
+from nemoserve.errors import did_you_mean
 from nemoserve.json_types import JsonObject
 
 
@@ -51,6 +36,14 @@ def _require_origin(value: str) -> str:
     return origin
 
 
+def _require_custom_resource(name: str) -> str:
+    if name.lower() in _BUILT_IN_RAY_RESOURCES:
+        raise ValueError("it must be a custom resource from `ray start --resources`, and none of Ray's own")
+    if not re.fullmatch(r"\S+", name):
+        raise ValueError("it must be the name of one resource, with no spaces")
+    return name
+
+
 _IGNORE_CASE = BeforeValidator(_lowercase)
 _NO_BOOLEAN = BeforeValidator(_refuse_boolean)
 
@@ -62,6 +55,7 @@ Seconds = Annotated[float, _NO_BOOLEAN, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, _NO_BOOLEAN, Field(gt=0, allow_inf_nan=False)]
 Text = Annotated[str, Field(min_length=1)]
 Origin = Annotated[str, AfterValidator(_require_origin)]
+CustomResource = Annotated[Text, AfterValidator(_require_custom_resource)]
 
 # The names of the environment variables that hold the keys.
 API_KEYS = "NEMOSERVE_API_KEYS"
@@ -86,20 +80,6 @@ _PREFILLS_OWN_KEYS = {"min_prompt_tokens", "max_wait_s", "target_prompt_tokens",
 _BUILT_IN_RAY_RESOURCES = ("cpu", "gpu", "memory", "object_store_memory", "neuron_cores", "bundle")
 _MIB = 2**20
 _GIB = 2**30
-
-
-class Section(BaseModel):
-    """A mapping in the config. An unknown key is a mistake, and a key whose value is `null` gets its default."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_default(cls, values: object) -> object:
-        if not isinstance(values, dict):
-            return values
-        # An unknown key stays even if it is null, so that it is reported.
-        return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
 
 
 class Autoscaling(Section):
@@ -175,16 +155,11 @@ class Prefill(Section):
     engine: JsonObject = {}
 
     accelerator_type: Text | None = None
-    node_resource: Text | None = None
+    node_resource: CustomResource | None = None
     tensor_parallel_size: PositiveCount | None = None
     devices_per_node: PositiveCount | None = None
     gpu_fraction: Annotated[Positive, Field(ge=0.01, le=1)] | None = None
     cpus_per_worker: Annotated[Positive, Field(ge=0.01)] | None = None
-
-    @field_validator("node_resource")
-    @classmethod
-    def _check_node_resource(cls, name: str) -> str:
-        return _require_custom_resource(name)
 
     @field_validator("engine")
     @classmethod
@@ -225,7 +200,7 @@ class ModelArgs(Section):
     # The hardware of one replica.
     device: Annotated[Literal["auto", "cuda", "cpu", "neuron"], _IGNORE_CASE] = "auto"
     accelerator_type: Text | None = None
-    node_resource: Text | None = None  # A custom resource of Ray's. Replicas go only to the nodes that have it.
+    node_resource: CustomResource | None = None  # Replicas go only to the nodes that have it.
     tensor_parallel_size: PositiveCount = 1
     pipeline_parallel_size: PositiveCount = 1
     devices_per_node: PositiveCount | None = None
@@ -257,6 +232,16 @@ class ModelArgs(Section):
     drain_timeout_s: Seconds = 600
     hang_timeout_s: Positive = 300
 
+    advice_on_foreign_keys: ClassVar[str] = "If it is an option of `vllm serve`, move it under `engine`."
+
+    @classmethod
+    def advice_on_misplaced_key(cls, key: str) -> str | None:
+        if key in COMMON_ENGINE_OPTIONS:
+            return "It is an option of `vllm serve`, so move it under `engine`."
+        if key in RESERVED_ENGINE_OPTIONS:
+            return f"This option of `vllm serve` cannot be set: {RESERVED_ENGINE_OPTIONS[key]}."
+        return "Move it to the `args` of the ingress." if key in IngressArgs.model_fields else None
+
     @property
     def workers(self) -> int:
         """The number of vLLM workers in one replica."""
@@ -265,6 +250,11 @@ class ModelArgs(Section):
     @property
     def has_adapters(self) -> bool:
         return bool(self.adapters or self.adapter_dir)
+
+    @property
+    def pools(self) -> list["ModelArgs"]:
+        """The args of its replicas, and then those of its prefillers if it has any."""
+        return [self, self.for_prefillers()] if self.prefill else [self]
 
     def for_prefillers(self) -> "ModelArgs":
         """The args of the second pool, as if it were a model of its own."""
@@ -288,11 +278,6 @@ class ModelArgs(Section):
         if not isinstance(follow, dict | Follow):
             raise ValueError("it must be true, false, or a mapping such as {every_s: 30, keep: 3}")
         return follow
-
-    @field_validator("node_resource")
-    @classmethod
-    def _check_node_resource(cls, name: str) -> str:
-        return _require_custom_resource(name)
 
     @field_validator("adapters", mode="before")
     @classmethod
@@ -365,14 +350,6 @@ def _by_option_names(written: JsonObject) -> JsonObject:
     return {key.lstrip("-").replace("-", "_"): value for key, value in written.items() if value is not None}
 
 
-def _require_custom_resource(name: str) -> str:
-    if name.lower() in _BUILT_IN_RAY_RESOURCES:
-        raise ValueError("it must be a custom resource from `ray start --resources`, and none of Ray's own")
-    if not re.fullmatch(r"\S+", name):
-        raise ValueError("it must be the name of one resource, with no spaces")
-    return name
-
-
 def _require_valid_engine_numbers(options: JsonObject) -> None:
     """Check those of `CHECKED_ENGINE_OPTIONS` that are set."""
     for key in _ENGINE_COUNTS:
@@ -410,6 +387,10 @@ class IngressArgs(Section):
     autoscaling: Autoscaling = Autoscaling()
     on_head: bool = True
 
+    @classmethod
+    def advice_on_misplaced_key(cls, key: str) -> str | None:
+        return "Move it to the `args` of a model." if key in ModelArgs.model_fields else None
+
     @field_validator("aliases", mode="before")
     @classmethod
     def _read_aliases(cls, aliases: object) -> object:
@@ -420,101 +401,6 @@ class IngressArgs(Section):
         if not self.autoscaling.min_replicas:
             raise ValueError("autoscaling.min_replicas must be 1 or more, since the ingress answers the probes")
         return self
-
-
-SchemaT = TypeVar("SchemaT", bound=BaseModel)
-
-
-def parse(schema: type[SchemaT], values: object, path: str = "args", *, shows_values: bool = True) -> SchemaT:
-    """Validate `values`, which lie at `path` in the config.
-
-    The ConfigError has a line for each mistake, with its key's path and the nearest right spelling.
-    """
-    try:
-        return schema.model_validate(values)
-    except ValidationError as error:
-        problems = error.errors()
-        # Unknown keys are reported alone, since a misspelt required key is one mistake and not two.
-        unknown_keys = [problem for problem in problems if problem["type"] == "extra_forbidden"]
-        messages = [_problem_message(schema, problem, path, shows_values) for problem in unknown_keys or problems]
-        raise ConfigError("\n".join(messages)) from None
-
-
-def _problem_message(schema: type[BaseModel], problem: ErrorDetails, root_path: str, shows_values: bool) -> str:
-    """Word one of pydantic's errors for the user."""
-    kind = problem["type"]
-    location = problem["loc"]
-    path = _key_path(root_path, location)
-    if kind == "extra_forbidden":
-        return unknown_key_message(path, str(location[-1]), _schema_at(schema, location[:-1]))
-    if kind == "missing":
-        return f"{path}: this key is required."
-
-    cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must").rstrip(".")
-    value = problem["input"]
-    names_the_wrong_part = kind == "value_error" and isinstance(value, dict | list)
-    if names_the_wrong_part or not shows_values:
-        return f"{path or 'config'}: {cause}."
-    choices = []
-    if kind == "literal_error":  # pydantic lists them as "'a', 'b' or 'c'".
-        choices = re.findall(r"'([^']*)'", problem["ctx"]["expected"])
-    return f"{path}: {cause}, not {reprlib.repr(value)}.{likely_meant(str(value), choices)}"
-
-
-def _key_path(root_path: str, location: tuple[int | str, ...]) -> str:
-    """Write pydantic's location as a path, such as `applications[1].name`."""
-    steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in location]
-    return (root_path + "".join(steps)).lstrip(".")
-
-
-def unknown_key_message(path: str, key: str, schema: type[BaseModel]) -> str:
-    """Say that `schema` has no such key, and what the user probably meant: another place, or another spelling."""
-    meant_key = our_name_for(key) if schema in (ModelArgs, IngressArgs) else key
-    advice = _where_key_belongs(meant_key, schema)
-    if advice:
-        return f"{path}: unknown key. {advice}"
-    known_keys = list(schema.model_fields)
-    hint = likely_meant(key, known_keys) or f" The keys here are: {', '.join(known_keys) or 'none'}."
-    if schema is ModelArgs and meant_key not in known_keys:
-        hint += " If it is an option of `vllm serve`, move it under `engine`."
-    return f"{path}: unknown key.{hint}"
-
-
-def _where_key_belongs(key: str, schema: type[BaseModel]) -> str | None:
-    """Return advice for a key that is spelled right, but belongs in another mapping."""
-    if key in schema.model_fields:
-        return None
-    for section_name in schema.model_fields:
-        section = section_schema(schema, section_name)
-        if section and key in section.model_fields:
-            return f"Move it under `{section_name}`."
-    if schema is ModelArgs:
-        if key in COMMON_ENGINE_OPTIONS:
-            return "It is an option of `vllm serve`, so move it under `engine`."
-        if key in RESERVED_ENGINE_OPTIONS:
-            return f"This option of `vllm serve` cannot be set: {RESERVED_ENGINE_OPTIONS[key]}."
-        if key in IngressArgs.model_fields:
-            return "Move it to the `args` of the ingress."
-    if schema is IngressArgs and key in ModelArgs.model_fields:
-        return "Move it to the `args` of a model."
-    return None
-
-
-def section_schema(schema: type[BaseModel], key: str) -> type[BaseModel] | None:
-    """Return the schema of the mapping under `key`, or of the mappings in the list there. None if there is none."""
-    if key not in schema.model_fields:
-        return None
-    annotation = schema.model_fields[key].annotation
-    for candidate in (annotation, *get_args(annotation)):  # The arguments cover `list[X]` and `X | None`.
-        if isinstance(candidate, type) and issubclass(candidate, BaseModel):
-            return candidate
-    return None
-
-
-def _schema_at(schema: type[BaseModel], location: tuple[int | str, ...]) -> type[BaseModel]:
-    for step in location:
-        schema = section_schema(schema, str(step)) or schema  # An index into a list leaves the schema as it is.
-    return schema
 
 
 def cache_bucket(configured: str | None = None) -> str | None:

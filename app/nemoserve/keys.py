@@ -9,8 +9,9 @@ from typing import Annotated, Self
 import yaml
 from pydantic import Field, field_validator, model_validator
 
-from nemoserve.config import PositiveCount, Section, parse
+from nemoserve.config import PositiveCount, parse
 from nemoserve.config_hints import pasting_hint
+from nemoserve.config_parsing import Section
 from nemoserve.errors import ConfigError
 
 MAX_FILE_BYTES = 2**20  # As much as a Kubernetes Secret holds.

@@ -9,8 +9,9 @@ import yaml
 from pydantic import BaseModel
 from ray.serve.schema import ServeDeploySchema
 
-from nemoserve.config import ADMIN_KEYS, API_KEYS, IngressArgs, ModelArgs, parse, section_schema, unknown_key_message
+from nemoserve.config import ADMIN_KEYS, API_KEYS, IngressArgs, ModelArgs, parse
 from nemoserve.config_hints import COMMON_ENGINE_OPTIONS, our_name_for, pasting_hint
+from nemoserve.config_parsing import section_schema, unknown_key_message
 from nemoserve.errors import ConfigError, did_you_mean
 from nemoserve.json_types import JsonObject
 from nemoserve_ray.model.deployment_info import builder_name

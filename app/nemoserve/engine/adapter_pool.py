@@ -9,6 +9,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+from nemoserve.background import run_to_its_end
+
 OVERTAKING_LIMIT_S = 1.0  # Once a request has waited this long for a slot, no later one may overtake it.
 UNLOAD_AFTER_IDLE_S = 600
 
@@ -50,7 +52,6 @@ class AdapterPool:
         self._waiting: list[_WaitingRequest] = []
         self._loaded: OrderedDict[str, float] = OrderedDict()  # When each was last used, least recent first.
         self._load_lock = asyncio.Lock()
-        self._load_tasks: set[asyncio.Task[None]] = set()  # The event loop holds tasks weakly.
 
     @asynccontextmanager
     async def hold(self, version: str, folder: str) -> AsyncIterator[bool]:
@@ -107,12 +108,10 @@ class AdapterPool:
 
     def _start_loading(self, version: str, folder: str) -> asyncio.Task[None]:
         def on_done(task: asyncio.Task[None]) -> None:
-            self._load_tasks.discard(task)
             if not task.cancelled() and task.exception():  # Its client may have left, and then nobody else would know.
                 logger.error("The adapter %s could not be loaded: %r", version, task.exception())
 
-        task = asyncio.create_task(self._load(version, folder))
-        self._load_tasks.add(task)
+        task = run_to_its_end(self._load(version, folder))
         task.add_done_callback(on_done)
         return task
 

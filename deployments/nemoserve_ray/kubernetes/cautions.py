@@ -58,8 +58,7 @@ def _about_engine_paths(models: Mapping[str, ModelArgs], settings: ManifestSetti
 
 
 def _about_accelerator_types(models: Mapping[str, ModelArgs], settings: ManifestSettings) -> Iterator[str]:
-    pools = [*models.values(), *(args.for_prefillers() for args in models.values() if args.prefill)]
-    accelerated = [args for args in pools if args.device != "cpu"]
+    accelerated = [pool for args in models.values() for pool in args.pools if pool.device != "cpu"]
     types = sorted({args.accelerator_type for args in accelerated if args.accelerator_type})
     if len(types) > 1:
         yield (

@@ -36,7 +36,7 @@ def service_groups(
 
     Those that are already `deployed` keep their places, even with no model left. New ones follow in the config's order.
     """
-    models = [*models, *(args.for_prefillers() for args in models if args.prefill)]
+    models = [pool for args in models for pool in args.pools]
     needed = [] if ingress.on_head else [INGRESS_POD]
     needed += [pod_shape(args) for args in models]
     shapes = list(dict.fromkeys([*deployed, *needed]))  # Each once, in order.
