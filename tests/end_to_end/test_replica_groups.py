@@ -114,7 +114,7 @@ def test_stages_span_two_nodes_and_the_distant_one_is_watched(cluster, add_node)
 
 def assert_a_refused_adapter_harms_nothing(cluster):
     """The workers find its weights cut short. Each of them then has a reply to give, and all must be read."""
-    version = cluster.http.get("/v1/models/llama:tuned").json()["version"]
+    version = wait_for(lambda: cluster.http.get("/v1/models/llama:tuned").json().get("version"), cluster.models)
     (weights,) = cluster.folder.glob(f"cache/v1/adapters/*/versions/{version}/adapter_model.safetensors")
     whole = weights.read_bytes()
     weights.write_bytes(whole[:100])

@@ -8,6 +8,7 @@ import pytest
 
 from nemoserve import background
 from nemoserve_ray.ingress.models.phases import DeploymentState
+from nemoserve_ray.ingress.models.served_model import ServedModel
 from tests.ingress.helpers import (
     INFO,
     RUNNING,
@@ -64,6 +65,24 @@ async def test_a_wait_ends_after_max_wait_s_even_with_no_news_of_the_model():
     await let_tasks_run()
     model.tick()
     assert (await request).status_code == 503
+
+
+@pytest.mark.parametrize(
+    "state",
+    [DeploymentState(), replace(RUNNING, info=replace(INFO, has_adapters=True))],
+    ids=["not deployed", "its Converter has not answered"],
+)
+async def test_an_adapter_is_not_said_to_be_missing_before_the_adapters_are_known(state):
+    model = ServedModel("m", None, lambda *_: asyncio.Future())
+    set_state(model, state)
+    response = await client_of(model).get("/v1/models/m:tuned")
+    model.adapters.enable(False)
+    assert response.status_code == 503
+    assert "Retry-After" in response.headers
+
+
+async def test_an_adapter_of_a_model_without_adapters_is_missing():
+    assert (await client_of(served_model()).get("/v1/models/m:tuned")).status_code == 404
 
 
 async def test_a_wake_up_that_fails_is_logged_and_tried_again(monkeypatch, serve_log):

@@ -97,10 +97,15 @@ class ServedModel:
         return self.state.info or _DEFAULT_ARGS
 
     @property
+    def adapters_are_known(self) -> bool:
+        """Its replicas may answer before its Converter has listed the adapters."""
+        return self.info is not None and (not self.adapters.enabled or self.adapters.snapshot is not None)
+
+    @property
     def can_answer(self) -> bool:
         """Whether the model has a replica, or may scale to zero and would be woken by a request."""
-        if self.adapters.enabled and self.adapters.snapshot is None:
-            return False  # Its adapters are not known yet.
+        if not self.adapters_are_known:
+            return False
         if self.status.phase is Phase.READY:
             return True
         scales_to_zero = self.info is not None and self.info.min_replicas == 0

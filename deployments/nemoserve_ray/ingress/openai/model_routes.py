@@ -13,7 +13,7 @@ from nemoserve_ray.ingress.models.served_model import ServedModel
 from nemoserve_ray.ingress.openai.adapter_routes import adapter_routes
 from nemoserve_ray.ingress.openai.version_routes import version_routes
 from nemoserve_ray.ingress.openapi import DescribedRoute
-from nemoserve_ray.ingress.responses import ApiError
+from nemoserve_ray.ingress.responses import ApiError, model_unavailable_error
 from nemoserve_ray.ingress.teams.caller import Caller
 from nemoserve_ray.ingress.teams.ticket import caller_of
 
@@ -36,6 +36,8 @@ def model_routes(all_names: ModelNames) -> list[DescribedRoute]:
         names = all_names.seen_by(caller_of(request))
         addressee = names.find(name)
         model, adapter_name = addressee.model, addressee.adapter
+        if adapter_name is not None and not model.adapters_are_known:
+            raise model_unavailable_error(f"The adapters of {model.name!r} are not known yet. Try again shortly.")
         view = model.adapters.ready_view(adapter_name, addressee.shows_adapter) if adapter_name is not None else None
         if addressee.alias:
             return JSONResponse(_alias_listing(names, name))
