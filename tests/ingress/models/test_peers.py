@@ -113,3 +113,27 @@ async def test_a_silent_leader_is_replaced_and_then_counts_for_nothing(ingresses
     assert ingresses["b"].leads
     monkeypatch.setattr(peers, "_NOTE_LASTS_S", -1)
     assert ingresses["b"].counts_of("m") == RequestCounts()
+
+
+async def test_in_a_fleet_each_reads_the_counts_of_a_few_and_all_know_the_sum(notes):
+    fleet = {f"{number:03}": Peers(f"{number:03}") for number in range(40)}
+
+    async def run_rounds():
+        """Returns the most notes of counts that one ingress read in a round, and all the sums that were seen."""
+        most_read, sums = 0, set()
+        for ingress in list(fleet.values()) * 5:
+            notes.reads.clear()
+            ingress.ids = set(fleet)
+            await ingress.exchange({"m": RequestCounts(in_flight=1)})
+            most_read = max(most_read, sum(key.startswith("counts/") for key in notes.reads))
+            sums.add(ingress.counts_of("m").in_flight)
+        return most_read, sums
+
+    most_read, _ = await run_rounds()
+    assert most_read == 16
+    assert set(counts_of_others(fleet).values()) == {39}
+
+    del fleet["001"]  # It had children.
+    _, sums = await run_rounds()
+    assert max(sums) <= 39, "an ingress was counted twice while the tree changed"
+    assert set(counts_of_others(fleet).values()) == {38}

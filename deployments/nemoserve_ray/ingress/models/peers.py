@@ -1,20 +1,20 @@
 """Hear from the other replicas of the ingress, through notes in Ray's key-value store. No request waits for that.
 
-The oldest replica leads. It alone asks Serve's controller for its status, and adds up everyone's request counts. The
-others read its summary, so that neither their work nor the controller's grows with ingresses times models.
+The oldest replica leads. It alone asks Serve's controller for its status, and the request counts reach it along a
+tree. The others read its summary. So no replica's work, nor the controller's, grows with ingresses times models.
 """
 
 import asyncio
 import json
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from nemoserve.json_types import JsonObject
 from nemoserve_ray import ray_internals
 from nemoserve_ray.ingress.models.cluster_report import ClusterReport
-from nemoserve_ray.ingress.models.request_counts import RequestCounts, sum_counts
+from nemoserve_ray.ingress.models.request_counts import RequestCounts
+from nemoserve_ray.ingress.models.tallies import NOBODY, CountsByModel, Tally, add_up, children_of
 from nemoserve_ray.ingress.routing.prefixes import short_digest
 from nemoserve_ray.ingress.teams.quotas import Quotas
 
@@ -25,11 +25,9 @@ _REMEMBERED_ROUNDS = 2 * _NOTE_LASTS_S
 
 # Each replica has up to four notes.
 _PRESENCE = "ingress"  # Its age and its quotas, which all the others read.
-_COUNTS = "counts"  # Its request counts, which only the leader reads.
+_COUNTS = "counts"  # Its own request counts and those from below it in the tree, which only its parent reads.
 _SUMMARY = "summary"  # A leader's sum of those, and the digest of its report.
 _REPORT = "report"  # A leader's `ClusterReport`, which is read only when it has changed.
-
-CountsByModel = Mapping[str, RequestCounts]
 
 
 class DatedReport(NamedTuple):
@@ -82,14 +80,24 @@ class Peers:
         self._presences = await asyncio.to_thread(self._exchange_presences, presence, peer_ids)
         self.quotas.hear({peer: note["quotas"] for peer, note in self._heard_within(_NOTE_LASTS_S).items()})
 
-        starts = {peer: note["started"] for peer, note in self._heard_within(_LEAD_LASTS_S).items()}
-        _, leader = min((started, peer) for peer, started in (starts | {self._own_id: self._started}).items())
-        self.leads = leader == self._own_id
-        await asyncio.to_thread(self._write, _COUNTS, {"round": self._round, "counts": own_counts})
+        order = self._tree_order()
+        self.leads = order[0] == self._own_id
+        own = Tally({self._own_id: self._round}, own_counts)
+        below = await asyncio.to_thread(self._tally_of, children_of(self._own_id, order))
+        note = {"own": own._asdict(), "below": (NOBODY if self.leads else below)._asdict()}
+        await asyncio.to_thread(self._write, _COUNTS, note)
         if self.leads:
-            await asyncio.to_thread(self._sum_up, own_counts, own_report)
+            self._note_counts_of_others(below.counts)
+            await asyncio.to_thread(self._write_summary, add_up([own, below]), own_report)
         else:
-            await asyncio.to_thread(self._read_summary, leader)
+            await asyncio.to_thread(self._read_summary, order[0])
+
+    def _tree_order(self) -> list[str]:
+        """The oldest first. Those that have fallen silent come last, so that no counts have to pass through them."""
+        starts = {peer: note["started"] for peer, note in self._heard_within(_LEAD_LASTS_S).items()}
+        starts[self._own_id] = self._started
+        silent = self._heard_within(_NOTE_LASTS_S).keys() - starts.keys()
+        return sorted(starts, key=lambda peer: (starts[peer], peer)) + sorted(silent)
 
     def _heard_within(self, seconds: float) -> dict[str, JsonObject]:
         oldest = time.monotonic() - seconds
@@ -107,17 +115,15 @@ class Peers:
             presences[peer] = earlier if earlier and is_unchanged else _Presence(note, time.monotonic())
         return presences
 
-    def _sum_up(self, own_counts: CountsByModel, own_report: DatedReport | None) -> None:
-        notes = _read_all(_COUNTS, self._heard_within(_NOTE_LASTS_S))
-        by_model = defaultdict(list)
-        for note in notes.values():
-            for model, fields in note["counts"].items():
-                by_model[model].append(RequestCounts(*fields))
-        self._note_counts_of_others({model: sum_counts(counts) for model, counts in by_model.items()})
-        summary: JsonObject = {
-            "rounds": {peer: note["round"] for peer, note in notes.items()},
-            "totals": {model: sum_counts([own, self.counts_of(model)]) for model, own in own_counts.items()},
-        }
+    def _tally_of(self, children: Iterable[str]) -> Tally:
+        notes = _read_all(_COUNTS, children)
+        speaking = self._heard_within(_LEAD_LASTS_S)  # Those below a silent one have another parent by now.
+        tallies = [note["own"] for note in notes.values()]
+        tallies += [note["below"] for peer, note in notes.items() if peer in speaking]
+        return add_up(map(Tally.from_json, tallies), except_for=self._own_id)
+
+    def _write_summary(self, everyone: Tally, own_report: DatedReport | None) -> None:
+        summary: JsonObject = {"tally": everyone._asdict()}
         if own_report:
             summary["report_digest"] = self._write_report(own_report.report)
             summary["report_age_s"] = time.monotonic() - own_report.made_at
@@ -135,8 +141,8 @@ class Peers:
         summary = _read(_SUMMARY, leader)
         if not summary:
             return
-        counted = self._own_counts_by_round.get(summary["rounds"].get(self._own_id, 0), {})
-        totals = {model: RequestCounts(*fields) for model, fields in summary["totals"].items()}
+        rounds, totals = Tally.from_json(summary["tally"])
+        counted = self._own_counts_by_round.get(rounds.get(self._own_id, 0), {})
         self._note_counts_of_others({model: total.without(counted.get(model)) for model, total in totals.items()})
         if "report_digest" not in summary:
             return
