@@ -58,7 +58,8 @@ def main() -> None:
     medians: dict[str, list[float]] = {case: [] for case in CASES}
     with tempfile.TemporaryDirectory() as scratch:
         keys_file = Path(scratch, "keys.yaml")
-        keys_file.write_text(yaml.safe_dump({"keys": [{"name": name, "key": name} for name in ("heavy", "light")]}))
+        keys = [{"name": name, "key": name} for name in ("heavy", "light", load.API_KEY)]  # The last reads `/status`.
+        keys_file.write_text(yaml.safe_dump({"keys": keys}))
         model = application("m", TINY | {"engine": {"max_num_seqs": BATCH}})
         with serving(model, NEMOSERVE_KEYS_FILE=str(keys_file)) as service:
             service.wait_for_phase("m", "ready")
