@@ -10,8 +10,10 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 
 from nemoserve.config import KEYS_FILE, Device, IngressArgs, ModelArgs, Prefill, parse
+from nemoserve.conversion.caches import model_files
 from nemoserve.engine.devices import resolve_device
 from nemoserve.engine.interface import EngineStarter
+from nemoserve.engine.model_kind import is_known_to_pool
 from nemoserve.engine.options import EngineSpec, Split, engine_spec, sequences_at_once
 from nemoserve.engine.prefill_options import require_nixl, require_splittable, split_spec
 from nemoserve.engine.startup import start_vllm
@@ -130,7 +132,7 @@ def _bind_deployments(
     scaling = autoscaling_config(args, device)
     pools = [replicas.bind(model, starter, name=REPLICA, autoscaling_config=scaling, max_surge_percent=surge)]
     if args.prefill and split:
-        require_splittable(args, device, model.shape, replicas.spec.task)
+        require_splittable(args, device, model.shape, pools=is_known_to_pool(model_files(model.folder, model.url)))
         prefillers = _plan_pool(args.for_prefillers(), device, model, build, replace(split, is_prefiller=True))
         scaling = prefill_autoscaling(args.prefill, device)
         # An old one stops before a new one starts, which leaves the room to the decoders and fails no request.

@@ -7,6 +7,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from nemoserve.config import Device, ModelArgs
+from nemoserve.engine.model_kind import is_run_as_pooling
 from nemoserve.engine.options import EngineSpec, Split
 from nemoserve.engine.sizing.layer_memory import CacheKind
 from nemoserve.engine.sizing.model_shape import ModelShape
@@ -26,20 +27,19 @@ def require_nixl() -> None:
         )
 
 
-def require_splittable(args: ModelArgs, device: Device, shape: ModelShape | None, task: str | None) -> None:
+def require_splittable(args: ModelArgs, device: Device, shape: ModelShape | None, *, pools: bool) -> None:
     """Raises unless the blocks of this model's prefillers are known to suit its decoders."""
     if device == "neuron":
         raise ConfigError("args.prefill: the Neuron plugin has no NIXL connector. Remove it, or use cuda.")
-    if task not in (None, "generate"):
+    if pools or is_run_as_pooling(args.engine):
         raise ConfigError("args.prefill: the model generates no text, so it has nothing to decode. Remove it.")
     if shape is None:
         return
     if shape.memory and any(CacheKind.RECURRENT in layer for layer in shape.memory.layers):
         raise ConfigError("args.prefill: it moves the keys and values of attention, and no recurrent state. Remove it.")
-    try:
-        shape.check(args.for_prefillers(), device)
-    except ConfigError as error:
-        raise ConfigError(str(error).replace("args.", "args.prefill.")) from None
+    workers = args.for_prefillers().tensor_parallel_size
+    if workers != args.tensor_parallel_size and (problem := shape.why_not_split_among(workers)):
+        raise ConfigError(f"args.prefill.tensor_parallel_size: {problem}")
 
 
 def split_spec(spec: EngineSpec, split: Split) -> EngineSpec:

@@ -29,12 +29,35 @@ def test_the_prefillers_are_sized_beside_the_decoders(check):
         ({"device": "neuron"}, "no NIXL connector"),
         ({"checkpoint": str(Reference("bridge-nemotron-h-tp2").path)}, "no recurrent state"),
         ({"checkpoint": str(Reference("nemo2-llama-embedding").path)}, "nothing to decode"),
+        ({"engine": {"runner": "pooling"}}, "nothing to decode"),
     ],
 )
 def test_what_cannot_be_split_is_refused(check, args, words):
     status, printed = check(**LLAMA | {"prefill": True} | args)
     assert status == 1
     assert words in printed
+
+
+@pytest.mark.parametrize(
+    ("hub_id", "is_refused"),
+    [
+        ("sentence-transformers/all-MiniLM-L6-v2", True),
+        ("cross-encoder/ms-marco-MiniLM-L6-v2", True),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", False),
+    ],
+)
+def test_a_hugging_face_model_is_refused_only_if_it_generates_no_text(check, hub_id, is_refused):
+    status, printed = check(checkpoint=hub_id, prefill=True)
+    assert status == int(is_refused), printed
+    assert ("nothing to decode" in printed) == is_refused
+
+
+@pytest.mark.parametrize("mistake", [{"max_model_len": 10**6}, {"tensor_parallel_size": 3}], ids=lambda args: min(args))
+def test_a_mistake_of_the_model_is_not_repeated_for_its_prefillers(check, mistake):
+    status, printed = check(**LLAMA, **mistake, prefill=True)
+    assert status == 1
+    assert f"args.{min(mistake)}" in printed
+    assert "args.prefill" not in printed
 
 
 def test_without_nixl_it_says_how_to_install_it(check, monkeypatch):

@@ -1,6 +1,5 @@
 """Check that a model's checkpoint and its adapters would be accepted. Nothing is converted or downloaded."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from nemoserve.checkpoint.source import CheckpointSource, locate, location_witho
 from nemoserve.cli.checks.findings import Findings, Target
 from nemoserve.cli.checks.paths import check_hub_id, check_location, local_path_hint
 from nemoserve.config import ModelArgs
-from nemoserve.conversion.caches import open_cache
+from nemoserve.conversion.caches import model_files, open_cache
 from nemoserve.conversion.options import (
     ConversionOptions,
     require_mergeable,
@@ -21,6 +20,7 @@ from nemoserve.conversion.options import (
 )
 from nemoserve.engine.adapter_kinds import as_served
 from nemoserve.engine.model_folder import conversion_options
+from nemoserve.engine.model_kind import is_known_to_generate, is_known_to_pool
 from nemoserve.engine.options import lora_options
 from nemoserve.engine.sizing.model_shape import ModelShape
 from nemoserve.errors import ConfigError, NemoserveError, SourceUnavailableError
@@ -41,7 +41,7 @@ class CheckpointFacts:
     why_no_shape: str = f"it was not read; {_CHECKED_LATER}"
     adapter_base: AdapterBase | None = None  # The layers and shapes that its adapters must match.
     only_generates: bool = False  # True if it is known to do nothing but generate text.
-    task: str | None = None  # Known only for a checkpoint that nemoserve converts.
+    pools: bool = False  # True if it is known to generate no text.
 
 
 def check_checkpoint(args: ModelArgs, target: Target, findings: Findings) -> CheckpointFacts:
@@ -110,12 +110,11 @@ def _read_hugging_face_model(source: CheckpointSource, args: ModelArgs) -> Check
         return CheckpointFacts(why_no_shape=f"it is in an object store; {_CHECKED_LATER}")
     folder = Path(source.name)
     shape = ModelShape.from_folder(folder)
-    architectures = json.loads((folder / "config.json").read_bytes()).get("architectures") or [""]
-    is_causal = str(architectures[0]).endswith("ForCausalLM")
-    # sentence-transformers marks an embedder by this file, whatever its architecture is called.
-    only_generates = is_causal and not (folder / "modules.json").exists()
     adapter_base = AdapterBase.from_folder(folder) if args.has_adapters else None
-    return CheckpointFacts(shape, adapter_base=adapter_base, only_generates=only_generates)
+    files = model_files(folder, url=None)
+    return CheckpointFacts(
+        shape, adapter_base=adapter_base, only_generates=is_known_to_generate(files), pools=is_known_to_pool(files)
+    )
 
 
 def _read_nemo_checkpoint(
@@ -133,8 +132,9 @@ def _read_nemo_checkpoint(
     for note in plan.notes:
         findings.warn(f"args.checkpoint: {note}")
     shape = ModelShape.from_config(plan.config, plan.weight_bytes)
+    generates = plan.task == "generate"
     return CheckpointFacts(
-        shape, adapter_base=AdapterBase.from_plan(plan), only_generates=plan.task == "generate", task=plan.task
+        shape, adapter_base=AdapterBase.from_plan(plan), only_generates=generates, pools=not generates
     )
 
 

@@ -6,6 +6,7 @@ None of them is a mistake, since one config with `device: auto` rightly holds th
 from collections.abc import Iterator
 
 from nemoserve.config import Autoscaling, Device, ModelArgs
+from nemoserve.engine.model_kind import is_run_as_pooling
 
 _LORA_OPTIONS = {"max_loras", "max_cpu_loras", "max_lora_rank", "lora_dtype", "fully_sharded_loras"}
 # The options of vLLM's own HTTP server begin with these.
@@ -42,8 +43,7 @@ def _ignored_keys(args: ModelArgs, device: Device, only_generates: bool) -> dict
         reasons["adapt_experts"] = "without adapters or an adapter_dir"
     if not args.adapter_dir:
         reasons["max_adapter_bytes"] = "without an adapter_dir, since it limits uploads"
-    may_be_run_as_embedder = "runner" in args.engine or "convert" in args.engine
-    if only_generates and not may_be_run_as_embedder:
+    if only_generates and not is_run_as_pooling(args.engine):
         reasons["input_prefixes"] = "on a model that generates, since they are for embedders"
     return reasons
 

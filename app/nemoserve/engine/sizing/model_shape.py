@@ -114,12 +114,8 @@ class ModelShape:
     def check(self, args: ModelArgs, device: Device) -> None:
         """Raises one ConfigError that names every setting with which this model cannot be served."""
         problems = []
-        if not self._splits_evenly(args.tensor_parallel_size):
-            sizes = ", ".join(str(size) for size in range(1, self.heads + 1) if self._splits_evenly(size))
-            problems.append(
-                f"args.tensor_parallel_size: {args.tensor_parallel_size} does not split the model's {self.heads} "
-                f"attention heads, {self.kv_groups} KV groups and FFN of {self.ffn_size} evenly. Use one of {sizes}."
-            )
+        if problem := self.why_not_split_among(args.tensor_parallel_size):
+            problems.append(f"args.tensor_parallel_size: {problem}")
         if 0 < self.layers < args.pipeline_parallel_size:
             problems.append(
                 f"args.pipeline_parallel_size: {args.pipeline_parallel_size} stages are more than the model's "
@@ -145,6 +141,16 @@ class ModelShape:
             )
         if problems:
             raise ConfigError("\n".join(problems))
+
+    def why_not_split_among(self, workers: int) -> str | None:
+        """Returns None if `workers` is a tensor parallel size that suits this model."""
+        if self._splits_evenly(workers):
+            return None
+        sizes = ", ".join(str(size) for size in range(1, self.heads + 1) if self._splits_evenly(size))
+        return (
+            f"{workers} does not split the model's {self.heads} attention heads, {self.kv_groups} KV groups and "
+            f"FFN of {self.ffn_size} evenly. Use one of {sizes}."
+        )
 
     def _kv_cache(self, args: ModelArgs) -> KvCache:
         memory = self.memory or LayerMemory((CacheKind.FULL_ATTENTION,) * self.layers)
