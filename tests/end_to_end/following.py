@@ -1,10 +1,8 @@
 """Clients of a model that follows a run."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import NamedTuple
 
+from tests.support.load import steady_load
 from tests.support.ray_cluster import events, wait_for
 from tests.support.references import ZARR
 from tests.support.training_runs import step_of_version
@@ -13,7 +11,6 @@ ADMIN_KEY = "admin-key"
 AS_ADMIN = {"Authorization": f"Bearer {ADMIN_KEY}"}
 # Longer than a block of the prefix cache, so that blocks of older weights would be found.
 PROMPT_IDS = (ZARR.expected["prompts"][0]["input_ids"] * 40)[:140]
-_MOST_REQUESTS = 20_000  # For each client.
 
 
 class Answer(NamedTuple):
@@ -39,26 +36,8 @@ def ask(service, model, tokens=48):
     return Answer(step_of_version(reply.headers["X-Model-Version"]), token_ids)
 
 
-@contextmanager
 def streaming_load(service, model, clients):
-    """Yield the list to which each answer is added. A request that fails, fails the test."""
-    answers = []
-    stop = threading.Event()
-
-    def keep_asking():
-        for _ in range(_MOST_REQUESTS):
-            if stop.is_set():
-                return
-            answers.append(ask(service, model))
-
-    with ThreadPoolExecutor(clients) as pool:
-        running = [pool.submit(keep_asking) for _ in range(clients)]
-        try:
-            yield answers
-        finally:
-            stop.set()
-        for client in running:
-            client.result()
+    return steady_load(lambda: ask(service, model), clients)
 
 
 def versions(service, model):

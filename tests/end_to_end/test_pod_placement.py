@@ -22,6 +22,7 @@ MODELS = {
     "h100": {"accelerator_type": "H100"},
     "one_cpu": {"device": "cpu"},
     "two_cpus": {"device": "cpu", "tensor_parallel_size": 2},
+    "split": {"prefill": {"tensor_parallel_size": 2}},
 }
 GROUPS = {
     "one_gpu": "cuda-1",
@@ -32,6 +33,8 @@ GROUPS = {
     "h100": "h100-1",
     "one_cpu": "cpu-1-for-1",
     "two_cpus": "cpu-2-for-2",
+    "split": "cuda-1",
+    "split's prefillers": "cuda-2",
 }
 PLACING_S = 60
 
@@ -43,12 +46,17 @@ def pod_resources(resource):
     return {name: kind["resources"] for name, kind in kinds.items()}
 
 
+def pools_of(config):
+    models = models_of(config)
+    return models | {f"{name}'s prefillers": args.for_prefillers() for name, args in models.items() if args.prefill}
+
+
 class Pods(RayCluster):
     """A cluster with one node for each pod that a RayService starts with."""
 
     def start(self, resource):
         self.written = config_of(resource)
-        self.args = models_of(self.written)
+        self.args = pools_of(self.written)
         self.group_of_node = {}
         offered = pod_resources(resource)
         counts = {"headgroup": 1} | {name: group["replicas"] for name, group in groups_of(resource).items()}
@@ -98,8 +106,8 @@ def pods(tmp_path_factory):
     ids="-".join,
 )
 def test_every_model_is_placed_on_its_own_pods_in_any_order(pods, rivals):
-    """Eight models have too many orders, so a few rivals start first, in each of their orders, and the rest follow."""
-    others = [name for name in MODELS if name not in rivals]
+    """The models have too many orders, so a few rivals start first, in each of their orders, and the rest follow."""
+    others = [name for name in GROUPS if name not in rivals]
     for order in itertools.permutations(rivals):
         landed = pods.place_in_turn({name: pods.args[name] for name in (*order, *others)})
         assert landed == {name: {group} for name, group in GROUPS.items()}, order
@@ -134,7 +142,8 @@ def test_the_autoscaler_has_one_kind_of_pod_to_add_for_each_model(tmp_path, flag
     models = MODELS | {"neuron": {"device": "neuron", "tensor_parallel_size": 2}, "own": {"node_resource": "fast"}}
     resource = manifest(write_config(tmp_path, **models), *flags)
     offered = pod_resources(resource)
-    for name, args in models_of(config_of(resource)).items():
+    pools = models_of(config_of(resource)) if flags else pools_of(config_of(resource))  # A batch has no prefillers.
+    for name, args in pools.items():
         placement = plan_placement(args, args.device)
         suitable = [group for group, pod in offered.items() if placement.fits([pod] * args.pipeline_parallel_size)]
         assert len(suitable) == 1, name

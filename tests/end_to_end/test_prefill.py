@@ -4,10 +4,9 @@ import asyncio
 import itertools
 import random
 import re
+import shutil
 import signal
 import socket
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 
@@ -16,13 +15,16 @@ import orjson
 import psutil
 import pytest
 import torch
+from playwright.sync_api import expect, sync_playwright
 
 from nemoserve.protocol.calls import Call
 from nemoserve.protocol.prefill import ORPHANED_BLOCKS_LAST_S, PREFILL_PATH
 from nemoserve_ray.model.deployment_info import PREFILLER, REPLICA
 from tests.support.channels import all_frames, connected
+from tests.support.load import steady_load
+from tests.support.programs import program
 from tests.support.ray_cluster import janitors_of, kill_all, listening, titled, wait_for, wait_until_ended
-from tests.support.references import ATLAS, LORA, ZARR, Reference
+from tests.support.references import ATLAS, LORA, LORA_TP2, ZARR, Reference, run_cli
 from tests.support.training_runs import Trainer, step_of_version
 from tests.support.transformers_answers import Judge
 
@@ -30,7 +32,6 @@ slow = pytest.mark.slow
 LONG_TOKENS = 200  # A block of the cache has 128.
 PREFILL = {"min_prompt_tokens": 100}
 SCORED = {"max_tokens": 8, "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
-_MOST_REQUESTS = 20_000  # For each client.
 _seeds = itertools.count()
 
 
@@ -82,6 +83,14 @@ def assert_exact(response, prompt, logits_of):
         torch.testing.assert_close(got, scores.max(-1).values, atol=1e-3, rtol=0)
 
 
+def is_exact(response, prompt, logits_of):
+    try:
+        assert_exact(response, prompt, logits_of)
+    except AssertionError:
+        return False
+    return True
+
+
 @contextmanager
 def moving(cluster, tokens):
     before = prefill_status(cluster)["prefilled_tokens"]
@@ -98,27 +107,14 @@ def wait_until_no_blocks_are_held(cluster, timeout=120):
     wait_for(lambda: not any(usage()), usage, timeout)
 
 
-@contextmanager
-def long_prompts(cluster):
-    """Yield the list to which each prompt and its response are added. A request that fails, fails the test."""
-    answered = []
-    stop = threading.Event()
+def long_prompts(cluster, model="split"):
+    """Steady load whose results are each prompt and its response."""
 
-    def keep_asking():
-        for _ in range(_MOST_REQUESTS):
-            if stop.is_set():
-                return
-            prompt = new_prompt()
-            answered.append((prompt, complete(cluster, prompt)))
+    def ask():
+        prompt = new_prompt()
+        return prompt, complete(cluster, prompt, model)
 
-    with ThreadPoolExecutor(4) as pool:
-        clients = [pool.submit(keep_asking) for _ in range(4)]
-        try:
-            yield answered
-        finally:
-            stop.set()
-        for client in clients:
-            client.result()
+    return steady_load(ask, clients=4)
 
 
 def wait_for_more(answered, count=20):
@@ -287,6 +283,40 @@ def test_a_swap_of_weights_under_load_never_mixes_versions(cluster, tmp_path):
 
 
 @slow
+def test_an_adapter_that_is_replaced_under_load_never_mixes_versions(cluster, tmp_path):
+    adapter_dir = tmp_path / "adapters"
+    adapter_dir.mkdir()
+
+    def replace_with(reference):
+        before = version()
+        shutil.copy(reference.path, tmp_path / "next")
+        (tmp_path / "next").rename(adapter_dir / "tuned.nemo")
+        wait_for(lambda: version() not in (None, before), cluster.models)
+
+    def version():
+        return cluster.http.get("/v1/models/split:tuned").json().get("version")
+
+    deploy(cluster, adapter_dir=str(adapter_dir))
+    replace_with(LORA)
+    wait_until_blocks_move(cluster)
+    not_prefilled = prefill_status(cluster)["not_prefilled"]
+    with long_prompts(cluster, "split:tuned") as answered:
+        for reference in (LORA_TP2, LORA, LORA_TP2):
+            wait_for_more(answered)
+            replace_with(reference)
+        wait_for_more(answered)
+    assert prefill_status(cluster)["not_prefilled"] == not_prefilled
+
+    judges = {adapter.name: Judge(ZARR, tmp_path / adapter.name, adapter) for adapter in (LORA, LORA_TP2)}
+    authors = [
+        tuple(name for name, judge in judges.items() if is_exact(response, prompt, judge.logits))
+        for prompt, response in answered
+    ]
+    assert set(authors) == {(LORA.name,), (LORA_TP2.name,)}
+    assert authors[-1] == (LORA_TP2.name,)
+
+
+@slow
 def test_every_protocol_gives_what_a_model_without_prefillers_gives(cluster):
     atlas = {"checkpoint": str(ATLAS.path), "engine": {"enable_prompt_tokens_details": True}}
     deploy(cluster, **atlas, prefill={"min_prompt_tokens": 1})
@@ -324,6 +354,28 @@ def test_prefillers_scale_from_zero_and_back(cluster):
     assert prefill_status(cluster)["not_prefilled"] > 0
     wait_for(lambda: not prefillers(cluster))
     assert cluster.models()["split"]["phase"] == "ready"
+
+
+@slow
+def test_waiting_tokens_add_a_prefiller_which_the_command_and_the_page_show(cluster, tmp_path, capsys):
+    scaling = {"max_replicas": 2, "look_back_period_s": 2, "upscale_delay_s": 0}
+    deploy(cluster, prefill=PREFILL | {"autoscaling": scaling, "target_prompt_tokens": 10})
+    with long_prompts(cluster) as answered:
+        cluster.wait_until("split", lambda model: model["prefill"]["replicas"]["running"] == 2)
+        wait_for_more(answered)
+    assert "1/1 +2/2 prefill" in run_cli(capsys, "status", "--url", cluster.url)[1]
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=program("chromium")).new_page()
+        page.goto(cluster.url)
+        expect(page.locator("#models")).to_contain_text("1 of 1, prefill 2 of 2", timeout=120_000)
+
+    first, second = prefillers(cluster)
+    kill([first])  # The decoder must be able to read from the one that came later.
+    wait_until_blocks_move(cluster)
+    assert prefillers(cluster)[0] == second
+    judge = Judge(ZARR, tmp_path / "base")
+    for prompt, response in answered[-50:]:
+        assert_exact(response, prompt, judge.logits)
 
 
 @slow
