@@ -15,13 +15,11 @@ from safetensors.torch import load_file, save_file
 
 from nemoserve import convert
 from tests.end_to_end.adapter_requests import ADMIN, INGRESS, PeftJudge, assert_greedy_at_once, generate, upload
-from tests.support.ray_cluster import wait_for
 from tests.support.references import LORA, LORA_TP2, ZARR, Reference, edit_adapter_weights, edit_config, pack
 
 BASE_AND_BOTH_ADAPTERS = {"llama": ZARR, "llama:one": LORA, "llama:two": LORA_TP2}
 FOR_ANOTHER_BASE = Reference("atlas-json")
 MOST_LOADED = 3
-TRIES_TO_REACH_EVERY_INGRESS = 8
 LONG_PROMPT = list(range(3, 403))  # Three blocks of the prefix cache, which hold 384 tokens.
 QUESTION = [{"role": "user", "content": "Why?"}]
 CHAT_MARKERS = {"system_turn_start": "[", "turn_start": "e", "end_of_name": ":", "end_of_turn": ""}
@@ -84,16 +82,12 @@ def adapter_errors(cluster):
     return cluster.models()["llama"]["adapters"]["errors"]
 
 
-def wait_on_every_ingress(cluster, condition):
-    wait_for(lambda: all(condition() for _ in range(TRIES_TO_REACH_EVERY_INGRESS)), cluster.models)
-
-
 def wait_until_served(cluster, *names):
-    wait_on_every_ingress(cluster, lambda: all(listed_versions(cluster).get(name) for name in names))
+    cluster.wait_on_every_ingress(lambda: all(listed_versions(cluster).get(name) for name in names))
 
 
 def wait_for_errors_of(cluster, *names):
-    wait_on_every_ingress(cluster, lambda: set(names) <= adapter_errors(cluster).keys())
+    cluster.wait_on_every_ingress(lambda: set(names) <= adapter_errors(cluster).keys())
 
 
 def test_a_model_with_an_empty_adapter_folder_is_listed_alone(startup):
@@ -152,7 +146,7 @@ def test_an_adapter_with_a_nan_is_refused_beside_traffic_that_stays_right(cluste
     tensors["base_model.model.model.layers.1.mlp.down_proj.lora_B.weight"][-1, -1] = math.nan
     save_file(tensors, adapter / "adapter_model.safetensors")
     adapter.rename(adapter_dir / "nan")
-    wait_on_every_ingress(cluster, lambda: cluster.complete("llama:nan", "x").status_code != 404)
+    cluster.wait_on_every_ingress(lambda: cluster.complete("llama:nan", "x").status_code != 404)
 
     with ThreadPoolExecutor(4) as pool:
         requests = [pool.submit(cluster.complete, "llama:nan", "x") for _ in range(16)]

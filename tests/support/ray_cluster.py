@@ -31,6 +31,7 @@ from tests.support.references import ATLAS, ROOT
 
 BIN = Path(sys.executable).parent
 PATIENCE_S = 600
+_TRIES_TO_REACH_EVERY_INGRESS = 8
 
 
 def wait_for(condition, describe=lambda: "", timeout=PATIENCE_S):
@@ -177,6 +178,10 @@ class Endpoint:
 
         return wait_for(matching_status, self.models)
 
+    def wait_on_every_ingress(self, condition):
+        """HAProxy gives requests to the ingresses in turn, and they do not all hear of a change at once."""
+        wait_for(lambda: all(condition() for _ in range(_TRIES_TO_REACH_EVERY_INGRESS)), self.models)
+
     def wait_for_phase(self, name, phase):
         return self.wait_until(name, lambda model: model["phase"] == phase)
 
@@ -303,7 +308,7 @@ class RayCluster(Endpoint):
         """Serve these models, each given by its name and its `args`, and with `keep` the present ones too.
 
         `ingress` holds further keys for the ingress's application, and `environment` variables for the models. This
-        returns once the ingress lists just those models, which may still be starting.
+        returns once every ingress lists just those models, which may still be starting.
         """
         self.applications = {name: entry for name, entry in self.applications.items() if keep or name in models}
         for name, args in models.items():
@@ -325,7 +330,8 @@ class RayCluster(Endpoint):
         command = [BIN / "serve", "run", self.config, "--address", self.nodes.address, "--non-blocking"]
         result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
         assert "Submitted" in result.stdout + result.stderr, result.stdout + result.stderr
-        wait_for(lambda: self.http_is_up() and self.models().keys() == self.applications.keys(), self.models)
+        wait_for(self.http_is_up, self.models)
+        self.wait_on_every_ingress(lambda: self.models().keys() == self.applications.keys())
 
     def remove_models(self, ingress=None):
         """Leave only the ingress, and wait until the models' devices are free."""
