@@ -138,7 +138,7 @@ def test_the_reranker_gets_its_training_template(cluster, folders):
 @pytest.mark.parametrize(
     ("path", "body", "cause"),
     [
-        ("/v1/chat/completions", {"model": "embedder", **CHAT}, "Its routes are: /v1/embeddings, /pooling"),
+        ("/v1/chat/completions", {"model": "embedder", **CHAT}, "Its routes are: /v1/embeddings, /v2/embed, /pooling"),
         ("/v1/embeddings", {"model": "reranker", "input": "x"}, "/classify, /score"),
         ("/v1/embeddings", {"model": "embedder", **CHAT, "chat_template": "x"}, "trust_request_chat_template"),
         ("/v2/rerank", {"query": "x"}, "must name a `model`"),
