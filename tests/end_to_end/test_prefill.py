@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import random
 import re
 import shutil
@@ -23,7 +24,7 @@ from nemoserve_ray.model.deployment_info import PREFILLER, REPLICA
 from tests.support.channels import all_frames, connected
 from tests.support.load import steady_load
 from tests.support.programs import program
-from tests.support.ray_cluster import janitors_of, kill_all, listening, titled, wait_for, wait_until_ended
+from tests.support.ray_cluster import events, janitors_of, kill_all, listening, titled, wait_for, wait_until_ended
 from tests.support.references import ATLAS, LORA, LORA_TP2, ZARR, Reference, run_cli
 from tests.support.training_runs import Trainer, step_of_version
 from tests.support.transformers_answers import Judge
@@ -32,6 +33,7 @@ slow = pytest.mark.slow
 LONG_TOKENS = 200  # A block of the cache has 128.
 PREFILL = {"min_prompt_tokens": 100}
 SCORED = {"max_tokens": 8, "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
+_INCIDENTAL_FIELDS = ("id", "item_id", "created", "created_at", "model", "system_fingerprint", "sequence_number")
 _seeds = itertools.count()
 
 
@@ -316,6 +318,21 @@ def test_an_adapter_that_is_replaced_under_load_never_mixes_versions(cluster, tm
     assert authors[-1] == (LORA_TP2.name,)
 
 
+def take_text(event):
+    """Remove the piece of text from an event of any protocol, and return it."""
+    delta = event["choices"][0]["delta"] if event.get("choices") else event.get("delta", {})
+    if isinstance(delta, str):
+        return event.pop("delta")
+    return delta.pop("content", None) or delta.pop("text", "")
+
+
+def joined_stream(body):
+    """A stream's text, and its events without their text. How many tokens one event holds depends on timing."""
+    received = [event for event in events(body.splitlines()) if event != "[DONE]"]
+    text = "".join(map(take_text, received))
+    return text, [event for event, _ in itertools.groupby(received)]
+
+
 @slow
 def test_every_protocol_gives_what_a_model_without_prefillers_gives(cluster):
     atlas = {"checkpoint": str(ATLAS.path), "engine": {"enable_prompt_tokens_details": True}}
@@ -330,18 +347,19 @@ def test_every_protocol_gives_what_a_model_without_prefillers_gives(cluster):
         "/v1/responses": {"input": messages},
     }
 
-    def without_ids(model, path, stream):
+    def ask(model, path, stream):
         body = bodies[path] | {"model": model, "temperature": 0, "stream": stream}
         response = cluster.http.post(path, json=body)
         assert response.status_code == 200, response.text
-        return re.sub(r'"(id|item_id|created|created_at|model|system_fingerprint)": ?("[^"]*"|\d+)', "", response.text)
+        text = re.sub(rf'"({"|".join(_INCIDENTAL_FIELDS)})": ?("[^"]*"|\d+)', r'"\1": 0', response.text)
+        return joined_stream(text) if stream else json.loads(text)
 
     for path, stream in itertools.product(bodies, (False, True)):
         before = prefill_status(cluster)["prefilled"]
-        answer = without_ids("split", path, stream)
+        answer = ask("split", path, stream)
         assert prefill_status(cluster)["prefilled"] == before + 1
-        assert "Paris" in answer
-        assert answer == without_ids("plain", path, stream)
+        assert "Paris" in str(answer)
+        assert answer == ask("plain", path, stream)
 
 
 @slow
