@@ -25,8 +25,8 @@ from benchmarks.workloads import SMOL, TINY
 from nemoserve.json_types import JsonObject
 
 MODELS = {
-    "tiny": (TINY, [Load(clients=1, requests=40, tokens=64), Load(clients=64, requests=1280, tokens=64)]),
-    "SmolLM2-135M": (SMOL, [Load(clients=1, requests=5, tokens=32), Load(clients=8, requests=24, tokens=32)]),
+    "tiny": (TINY, [Load(clients=1, requests=160, tokens=64), Load(clients=64, requests=3840, tokens=64)]),
+    "SmolLM2-135M": (SMOL, [Load(clients=1, requests=10, tokens=32), Load(clients=8, requests=48, tokens=32)]),
 }
 LARGER_LOADS = [Load(clients=1, requests=4, tokens=256), Load(clients=64, requests=256, tokens=256)]
 # This is `vllm bench serve`, whose command is missing from some builds.
