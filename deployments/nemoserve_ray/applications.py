@@ -132,7 +132,7 @@ def _bind_deployments(
     scaling = autoscaling_config(args, device)
     pools = [replicas.bind(model, starter, name=REPLICA, autoscaling_config=scaling, max_surge_percent=surge)]
     if args.prefill and split:
-        require_splittable(args, device, model.shape, pools=is_known_to_pool(model_files(model.folder, model.url)))
+        require_splittable(args, device, model.shape, is_pooling=is_known_to_pool(model_files(model.folder, model.url)))
         prefillers = _plan_pool(args.for_prefillers(), device, model, build, replace(split, is_prefiller=True))
         scaling = prefill_autoscaling(args.prefill, device)
         # An old one stops before a new one starts, which leaves the room to the decoders and fails no request.

@@ -99,7 +99,7 @@ def _check_prefill(
     if args.prefill and args.prefill.engine:
         check_engine_options(args.for_prefillers().engine, target, findings.about("prefill"))
     try:
-        require_splittable(args, device, checkpoint.shape, pools=checkpoint.pools)
+        require_splittable(args, device, checkpoint.shape, is_pooling=checkpoint.is_pooling)
         if not target.for_cluster:  # The image has it.
             require_nixl()
     except ConfigError as error:

@@ -27,11 +27,11 @@ def require_nixl() -> None:
         )
 
 
-def require_splittable(args: ModelArgs, device: Device, shape: ModelShape | None, *, pools: bool) -> None:
+def require_splittable(args: ModelArgs, device: Device, shape: ModelShape | None, *, is_pooling: bool) -> None:
     """Raises unless the blocks of this model's prefillers are known to suit its decoders."""
     if device == "neuron":
         raise ConfigError("args.prefill: the Neuron plugin has no NIXL connector. Remove it, or use cuda.")
-    if pools or is_run_as_pooling(args.engine):
+    if is_pooling or is_run_as_pooling(args.engine):
         raise ConfigError("args.prefill: the model generates no text, so it has nothing to decode. Remove it.")
     if shape is None:
         return

@@ -41,7 +41,7 @@ class CheckpointFacts:
     why_no_shape: str = f"it was not read; {_CHECKED_LATER}"
     adapter_base: AdapterBase | None = None  # The layers and shapes that its adapters must match.
     only_generates: bool = False  # True if it is known to do nothing but generate text.
-    pools: bool = False  # True if it is known to generate no text.
+    is_pooling: bool = False  # True if it is known to generate no text.
 
 
 def check_checkpoint(args: ModelArgs, target: Target, findings: Findings) -> CheckpointFacts:
@@ -113,7 +113,7 @@ def _read_hugging_face_model(source: CheckpointSource, args: ModelArgs) -> Check
     adapter_base = AdapterBase.from_folder(folder) if args.has_adapters else None
     files = model_files(folder, url=None)
     return CheckpointFacts(
-        shape, adapter_base=adapter_base, only_generates=is_known_to_generate(files), pools=is_known_to_pool(files)
+        shape, adapter_base=adapter_base, only_generates=is_known_to_generate(files), is_pooling=is_known_to_pool(files)
     )
 
 
@@ -134,7 +134,7 @@ def _read_nemo_checkpoint(
     shape = ModelShape.from_config(plan.config, plan.weight_bytes)
     generates = plan.task == "generate"
     return CheckpointFacts(
-        shape, adapter_base=AdapterBase.from_plan(plan), only_generates=generates, pools=not generates
+        shape, adapter_base=AdapterBase.from_plan(plan), only_generates=generates, is_pooling=not generates
     )
 
 
